@@ -41,6 +41,10 @@ def mixed_rows(rows):
     return torch.stack([kind, first, second, (torch.rand_like(kind) < (2 * second - 4).sigmoid()).double()], 1)
 
 
+def with_gaps(x, share):
+    return x.masked_fill(torch.rand(x.shape) < share, torch.nan)
+
+
 def all_rows(levels):
     return torch.tensor(list(itertools.product(*map(range, levels))))
 

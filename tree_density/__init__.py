@@ -1,5 +1,6 @@
 """Densities that factor over a tree, or over a network with a few parents a node, for PyTorch and Pyro."""
 
+from .distributions.conditioned import ConditionedDistribution
 from .distributions.divergence import cross_entropy, relative_entropy
 from .distributions.tree import TreeDistribution
 from .factors.base import Batch, Factor, Given, Shape
@@ -18,6 +19,7 @@ from .structure import Structure
 __all__ = [
     "AutoTree",
     "Batch",
+    "ConditionedDistribution",
     "Constraints",
     "Factor",
     "Given",

@@ -1,5 +1,6 @@
 """Checked training rows, with their weights and context."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -26,13 +27,19 @@ class Rows:
     weights: Tensor | None = None
     """How many rows each one counts as, in float64."""
     context: Tensor | None = None
+    imputed: Tensor | None = None
+    """Which cells were gaps, in rows that have been completed."""
+    copies: int = 1
+    """How many adjacent rows are completions of the same one."""
 
     def __len__(self) -> int:
         return len(self.values)
 
     def __getitem__(self, chosen: slice | Tensor) -> "Rows":
-        weights, context = (None if part is None else part[chosen] for part in (self.weights, self.context))
-        return Rows(self.values[chosen], self.schema, self.dtype, weights, context)
+        weights, context, imputed = (
+            own if own is None else own[chosen] for own in (self.weights, self.context, self.imputed)
+        )
+        return Rows(self.values[chosen], self.schema, self.dtype, weights, context, imputed)
 
     @property
     def device(self) -> torch.device:
@@ -46,6 +53,14 @@ class Rows:
     @cached_property
     def summary(self) -> Summary:
         return Summary(self.values)
+
+    @property
+    def row_weights(self) -> Tensor:
+        return self.values.new_ones(len(self), dtype=torch.float64) if self.weights is None else self.weights
+
+    @property
+    def has_gaps(self) -> bool:
+        return self.values.is_floating_point() and bool(self.summary.has_gaps.any())
 
     def chunks(self, size: int) -> Iterator["Rows"]:
         return (self[span] for span in spans(len(self), size))
@@ -93,18 +108,22 @@ def read_rows(
     rows = Rows(values, Schema(()), dtype, _weights(weights, values), _context(context, values, "context"))
     parts = {"x": rows}
     if rows.weights is not None and not rows.weights.all():
-        Schema((0,) * values.shape[1]).check(values)  # while an error can still name the caller's row
+        Schema((0,) * values.shape[1]).check(values, allow_gaps=True)  # while an error can still name the caller's row
         parts["x"] = rows[rows.weights > 0]
     if validation is not None:
         parts["validation"] = _validation(validation, rows)
+    if (is_empty := parts["x"].summary.high == -np.inf).any() and parts["x"].values[:, is_empty.argmax()].isnan().all():
+        raise ValueError(f"column {is_empty.argmax()} of x is all gaps (NaN), so nothing can be learned of it; drop it")
     schema = infer_schema([part.summary for part in parts.values()], discrete, parts["x"].count)
     for name, part in parts.items():
-        schema.check(part.values, name, part.summary)
+        schema.check(part.values, name, part.summary, allow_gaps=True)
         object.__setattr__(part, "schema", schema)  # in place, to keep the cached summary
     return parts["x"], parts.get("validation")
 
 
 def _matrix(data: Any, name: str, device: torch.device | str | None) -> Tensor:
+    if name == "x" and (hasattr(data, "columns") or isinstance(data, str | os.PathLike)):
+        raise TypeError(f"x must be a tensor or an array, not a {type(data).__name__}; for a table, use td.fit_table")
     matrix = as_tensor(data, name).detach()
     if matrix.ndim != 2:
         advice = f"; for one column use {name}[:, None]" if matrix.ndim == 1 else ""

@@ -1,5 +1,6 @@
 """What each variable is: continuous, or discrete with K levels."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -69,24 +70,24 @@ class Schema:
         is_code = (x >= 0) & (x < levels) & (x == x.floor())
         return torch.where(levels > 0, is_code, x.isfinite())
 
-    def check(self, x: Tensor, name: str = "x", summary: "Summary | None" = None) -> None:
+    def check(self, x: Tensor, name: str = "x", summary: "Summary | None" = None, allow_gaps: bool = False) -> None:
         """Raise an error that names the first cell of the matrix `x` that is not valid."""
         summary = summary or Summary(x)
         codes = self.discrete
         low = summary.low if x.is_signed() else np.zeros(len(self))
-        valid = np.isfinite(low) & np.isfinite(summary.high)
+        valid = (low > -np.inf) & (summary.high < np.inf) & (allow_gaps | ~summary.has_gaps)
         valid[codes] &= (low[codes] >= 0) & (summary.high[codes] < self.array[codes])
         valid[codes] &= summary.is_whole(codes)
         if valid.all():
             return
         column = int(valid.argmin())
         cells = x[:, column]
-        row = int(Schema((self.levels[column],)).is_valid(cells).byte().argmin())
+        row = int((Schema((self.levels[column],)).is_valid(cells) | (cells.isnan() & allow_gaps)).byte().argmin())
         value = cells[row].item()
         if np.isnan(value):
-            advice = "missing values are not supported, so drop or fill them"
+            advice = "it cannot have gaps, so fill them, or make the column a variable"
         elif np.isinf(value):
-            advice = "every value must be finite"
+            advice = "use NaN for a missing value" if allow_gaps else "every value must be finite"
         else:
             advice = (
                 f"its codes are the whole numbers 0..{self.levels[column] - 1}. "
@@ -96,7 +97,10 @@ class Schema:
 
 
 class Summary:
-    """The range of each column of a matrix, and whether it holds only whole numbers, found on request."""
+    """The range of each column of a matrix, and whether it has gaps or only whole numbers, found on request.
+
+    A column that is all gaps ranges from inf to -inf.
+    """
 
     def __init__(self, x: Tensor) -> None:
         self.x = x.detach()
@@ -104,20 +108,26 @@ class Summary:
         self._whole = np.ones(x.shape[1], dtype=bool)
 
     @cached_property
+    def _high_or_nan(self) -> np.ndarray:
+        return _reduce(self.x, torch.amax)
+
+    @cached_property
+    def has_gaps(self) -> np.ndarray:
+        return np.isnan(self._high_or_nan)
+
+    @cached_property
     def low(self) -> np.ndarray:
-        return self._reduce(torch.amin)
+        return self._skipping_gaps(torch.amin, math.inf) if self.has_gaps.any() else _reduce(self.x, torch.amin)
 
     @cached_property
     def high(self) -> np.ndarray:
-        return self._reduce(torch.amax)
+        return self._skipping_gaps(torch.amax, -math.inf) if self.has_gaps.any() else self._high_or_nan
 
-    def _reduce(self, extreme: Callable[[Tensor, int], Tensor]) -> np.ndarray:
-        x = self.x
-        if x.is_contiguous() and len(x) > 1024:
-            # Reductions are vectorised only along long rows, so lay 128 rows side by side.
-            folded = len(x) // 128
-            x = torch.cat([x[128 * folded :], extreme(x[: 128 * folded].view(folded, -1), 0).view(128, -1)])
-        return extreme(x, 0).cpu().double().numpy()
+    def _skipping_gaps(self, extreme: Callable[[Tensor, int], Tensor], neutral: float) -> np.ndarray:
+        chunks = self.x.split(per_chunk(self.x.shape[1], self.x.device))
+        return _reduce(
+            torch.stack([extreme(own.nan_to_num(neutral, math.inf, -math.inf), 0) for own in chunks]), extreme
+        )
 
     def is_whole(self, columns: np.ndarray) -> np.ndarray:
         pending = columns[~self._checked[columns]]
@@ -126,10 +136,18 @@ class Summary:
             chosen = slice(None) if len(pending) == x.shape[1] else index(pending, x.device)
             fractions = x.new_zeros(len(pending))
             for span in spans(len(x), per_chunk(len(pending), x.device)):
-                fractions += x[span, chosen].frac().abs_().sum(0)
+                fractions += x[span, chosen].frac().abs_().nan_to_num_(0).sum(0)
             self._whole[pending] = (fractions == 0).cpu().numpy()
             self._checked[pending] = True
         return self._whole[columns]
+
+
+def _reduce(x: Tensor, extreme: Callable[[Tensor, int], Tensor]) -> np.ndarray:
+    if x.is_contiguous() and len(x) > 1024:
+        # Reductions are vectorised only along long rows, so lay 128 rows side by side.
+        folded = len(x) // 128
+        x = torch.cat([x[128 * folded :], extreme(x[: 128 * folded].view(folded, -1), 0).view(128, -1)])
+    return extreme(x, 0).cpu().double().numpy()
 
 
 def infer_schema(summaries: list[Summary], discrete: Discrete, count: float) -> Schema:
@@ -155,6 +173,6 @@ def _code_columns(summary: Summary, count: float) -> np.ndarray:
     columns = columns[Summary(summary.x[:16]).is_whole(columns)]  # rules out most without a full pass
     columns = columns[summary.is_whole(columns)]
     if count <= LARGEST_FLOAT_CODE + 1:  # with more rows than that, some value must repeat
-        distinct = 1 + summary.x.sort(0).values.diff(dim=0).count_nonzero(0).cpu().numpy()
-        columns = columns[distinct[columns] < max(round(count), len(summary.x))]
+        has_repeat = (summary.x.sort(0).values.diff(dim=0) == 0).any(0).cpu().numpy()
+        columns = columns[has_repeat[columns] | (round(count) > len(summary.x))]
     return columns

@@ -78,7 +78,7 @@ def test_each_row_gets_its_own_context_across_chunks():
         ([0.0, -1], "column 1 of x holds -1.0"),
         ([0.0, 0.5], "column 1 of x holds 0.5"),
         ([torch.inf, 0], "column 0 of x holds inf"),
-        ([torch.nan, 0], "column 0 of x holds nan"),
+        ([torch.nan, 3], "column 1 of x holds 3.0"),
         ([0.0], "must have 2 columns"),
     ],
 )

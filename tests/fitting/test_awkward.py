@@ -96,7 +96,7 @@ def with_cell(value):
     ("x", "options", "message"),
     [
         (with_cell(math.inf), {}, "column 1 of x holds inf in row 17"),
-        (with_cell(math.nan), {}, "column 1 of x holds nan in row 17"),
+        (torch.tensor([[0, math.nan]] * 3), {}, "column 1 of x is all gaps"),
         (with_cell(math.inf), {"weights": torch.arange(20)}, "row 17"),
         (with_cell(-2).long(), {}, "column 1 of x holds -2 in row 17"),
         (with_cell(0.5), {"discrete": [1]}, "column 1 of x holds 0.5"),

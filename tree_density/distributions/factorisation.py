@@ -1,13 +1,16 @@
 """A model's tensors at one moment, and how rows of data reach its factors."""
 
+import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..factors.base import Factor, Given
-from ..tensors import per_chunk
+from ..factors.gaussian import LinearGaussian
+from ..tensors import index, per_chunk
 from .layout import Layout
 
 
@@ -35,6 +38,13 @@ class Term(NamedTuple):
     def read(self, columns: Tensor, context: Tensor | None) -> tuple[Tensor, Given]:
         return columns.index_select(0, self.nodes), self.given(columns, context)
 
+    def select(self, places: Tensor, dtype: torch.dtype | None = None) -> "Term":
+        """A copy of some of the nodes, which may repeat."""
+        tensors = {name: tensor.index_select(0, places) for name, tensor in self.factor.tensors().items()}
+        if dtype is not None:
+            tensors = {name: own.to(dtype) if own.is_floating_point() else own for name, own in tensors.items()}
+        return Term(self.factor.view(tensors), self.nodes[places], self.parents[places], self.slots)
+
     def split(self, sizes: list[int]) -> list["Term"]:
         parts = self.factor.split(sizes), self.nodes.split(sizes), self.parents.split(sizes)
         return [Term(*part, self.slots) for part in zip(*parts, strict=True)]
@@ -55,6 +65,22 @@ class Factorisation:
 
     def __len__(self) -> int:
         return len(self.constant)
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the variables are jointly Gaussian."""
+        return all(type(term.factor) is LinearGaussian for term in self.terms)
+
+    def terms_of(self, nodes: np.ndarray) -> list[Term]:
+        """The terms, cut down to `nodes`."""
+        group, place = (part[nodes] for part in self.layout.homes)
+        return [self.terms[own].select(index(place[group == own], self.loc.device)) for own in np.unique(group)]
+
+    def node_terms(self) -> dict[int, Term]:
+        """A term for each single node."""
+        parts = zip(self.terms, self.layout.groups, strict=True)
+        pairs = (zip(nodes.tolist(), term.split([1] * len(nodes)), strict=True) for term, nodes in parts)
+        return dict(itertools.chain.from_iterable(pairs))
 
     def columns(self, x: Tensor) -> Tensor:
         """(rows, variables) data as standardised columns, with a last row of zeros for empty slots."""
@@ -94,6 +120,14 @@ class Factorisation:
             data = self.columns(rows), self.context_columns(features)
             scores.append(torch.stack([term.factor.log_prob(*term.read(*data)).sum(0) for term in self.terms]).sum(0))
         return torch.cat(scores) - self.scale[: len(self)].log().sum()
+
+    def node_log_probs(self, columns: Tensor, context: Tensor | None) -> Tensor:
+        """(variables, rows): each standardised cell's log-density given its parents."""
+        position = torch.cat([term.nodes for term in self.terms]).argsort()
+        parts = columns.split(step := self.chunk_rows(), 1)
+        chunks = zip(parts, [None] * len(parts) if context is None else context.split(step, 1), strict=True)
+        scores = [torch.cat([term.factor.log_prob(*term.read(*data)) for term in self.terms]) for data in chunks]
+        return torch.cat(scores, 1).index_select(0, position)
 
     def mean_log_probs(self, x: Tensor, context: Tensor | None, weights: Tensor | None) -> Tensor:
         """Each variable's mean log-density given its parents, in float64."""

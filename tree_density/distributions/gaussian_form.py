@@ -1,6 +1,5 @@
 """Gaussians in a form that makes their closed forms cheap, and linear Gaussian models read as equations."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -76,11 +75,21 @@ class Equations(NamedTuple):
     @classmethod
     def of(cls, model: Factorisation, context: Tensor | None) -> "Equations | None":
         """The equations of a model whose factors are all linear Gaussians, or None for any other."""
-        if any(type(term.factor) is not LinearGaussian for term in model.terms):
+        if not model.is_linear:
             return None
         size, batch = len(model), () if context is None else context.shape[:-1]
         features = model.context_columns(None if context is None else context.reshape(-1, context.shape[-1]))
-        zeros = model.loc.new_zeros(size + 1, math.prod(batch))
+        parents, slopes, loc, scale = cls.standardised(model, features)
+        centre, unit = (pad(part[:size].double(), (0, 1), value=1.0) for part in (model.loc, model.scale))
+        slopes = slopes * unit[:size, None] / unit[parents]
+        offset = centre[:size] - (slopes * centre[parents]).sum(1) + unit[:size] * loc
+        return cls(parents, slopes, offset.view(*batch, size), (unit[:size] * scale).view(*batch, size))
+
+    @classmethod
+    def standardised(cls, model: Factorisation, features: Tensor | None) -> "Equations":
+        """The same in standardised units, with one batch axis: the columns of `features`."""
+        size = len(model)
+        zeros = model.loc.new_zeros(size + 1, 1 if features is None else features.shape[1])
         slots = max(term.slots for term in model.terms)
         parts = []
         for term in model.terms:
@@ -93,10 +102,7 @@ class Equations(NamedTuple):
         position = torch.cat([term.nodes for term in model.terms]).argsort()
         parents, *rest = (torch.cat(part)[position] for part in zip(*parts, strict=True))
         slopes, loc, log_scale = (part.double() for part in rest)
-        centre, unit = (pad(part[:size].double(), (0, 1), value=1.0) for part in (model.loc, model.scale))
-        slopes = slopes * unit[:size, None] / unit[parents]
-        offset = centre[:size] - (slopes * centre[parents]).sum(1) + unit[:size] * loc.T
-        return cls(parents, slopes, offset.view(*batch, size), (unit[:size] * log_scale.T.exp()).view(*batch, size))
+        return cls(parents, slopes, loc.T.contiguous(), log_scale.T.exp().contiguous())
 
     def entropy(self) -> Tensor:
         return (self.scale.log() + 0.5 + LOG_ROOT_TAU).sum(-1)

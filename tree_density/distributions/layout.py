@@ -42,11 +42,42 @@ class Layout:
     parents: list[np.ndarray]
     """For each group, (nodes, slots): continuous parents, then discrete ones. An empty slot holds d."""
 
+    @cached_property
+    def homes(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each node's group, and its place there."""
+        position = np.concatenate(self.groups).argsort()
+        group = np.repeat(np.arange(len(self.groups)), list(map(len, self.groups)))
+        return group[position], np.concatenate([np.arange(len(nodes)) for nodes in self.groups])[position]
+
+    def slots_of(self, node: int) -> list[int]:
+        group, place = self.homes
+        return self.parents[group[node]][place[node]].tolist()
+
+    @cached_property
+    def forest(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each node's only parent, or itself if it has none, and its depth."""
+        parent = [own[0] if own else node for node, own in enumerate(self.structure.parents)]
+        return np.array(parent), np.array(self.structure.depths)
+
+    @cached_property
+    def edges_by_depth(self) -> list[np.ndarray]:
+        """(2, edges) parents and children, for each depth of the children, from the deepest."""
+        edges = np.array(self.structure.edges, dtype=np.int64).reshape(-1, 2).T
+        depth = np.array(self.structure.depths)[edges[1]]
+        return np.split(edges[:, depth.argsort()], np.bincount(depth).cumsum()[:-1], 1)[:0:-1]
+
+    @cached_property
+    def colours(self) -> np.ndarray:
+        """A number for each node, which no other member of any of its families has."""
+        import networkx as nx
+
+        colour = nx.greedy_color(nx.moral_graph(Structure(self.structure.parents).to_networkx()))
+        return np.array([colour[node] for node in range(len(self.structure))])
+
     def _forest(self) -> tuple[np.ndarray, np.ndarray]:
-        """The parents and depths of a forest that one factor holds, numbered as in that factor."""
-        (nodes,), (parents,) = self.groups, self.parents
-        own = np.where(parents[:, 0] < len(nodes), parents[:, 0], nodes)
-        return nodes.argsort()[own], np.array(self.structure.depths)[nodes]
+        """`forest`, numbered as in the one factor that holds it."""
+        (nodes,), (parent, depth) = self.groups, self.forest
+        return self.homes[1][parent[nodes]], depth[nodes]
 
     @cached_property
     def contraction(self) -> Plan:

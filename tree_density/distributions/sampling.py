@@ -50,12 +50,32 @@ def _choose_sweep(model: Factorisation, count: int) -> tuple[Sweep, int]:
             cells = len(model) * factor.logits.shape[1]
             if count <= per_chunk(cells, device, depth * _CELLS_PER_LEVEL, least=0):
                 return _lookup(model, factor), count
+    return _by_level(model), _level_rows(model)
+
+
+@torch.no_grad()
+def _drawn_where_missing(model: Factorisation, values: Tensor, context: Tensor | None) -> Tensor:
+    sweep = _by_level(model)
+    parts = [
+        sweep(span.stop - span.start, None, None if context is None else context[:, span], values[:, span])
+        for span in spans(values.shape[1], _level_rows(model))
+    ]
+    return torch.cat(parts, 1)
+
+
+def complete(model: Factorisation, values: Tensor, context: Tensor | None) -> Tensor:
+    """Standardised (variables, rows) `values`, with each NaN drawn given its parents alone."""
+    gaps = values.isnan()
+    return torch.where(gaps, _drawn_where_missing(model, values, context), values) if gaps.any() else values
+
+
+def _level_rows(model: Factorisation) -> int:
     runs = zip(model.terms, model.layout.schedule.runs, strict=True)
     widest = max(max(sizes) * (term.factor.cost + term.parents.shape[1]) for term, sizes in runs)
-    return _by_level(model), per_chunk(max(widest, len(model) // 4), device, 1 << 21, least=256)
+    return per_chunk(max(widest, len(model) // 4), model.loc.device, 1 << 21, least=256)
 
 
-def _by_level(model: Factorisation) -> Sweep:
+def _by_level(model: Factorisation) -> Callable[..., Tensor]:
     schedule, device = model.layout.schedule, model.loc.device
     runs = [
         term._replace(parents=index(links, device)).split(sizes)
@@ -65,7 +85,7 @@ def _by_level(model: Factorisation) -> Sweep:
     position = index(schedule.position, device)
     sizes = [len(term.nodes) for terms in steps for term in terms]
 
-    def sweep(count: int, noise: Tensor | None, context: Tensor | None) -> Tensor:
+    def sweep(count: int, noise: Tensor | None, context: Tensor | None, fixed: Tensor | None = None) -> Tensor:
         noises = None if noise is None else iter(noise.index_select(0, position.argsort()).split(sizes))
         zeros = model.loc.new_zeros(1, count)
         drawn: list[list[Tensor]] = []
@@ -74,6 +94,12 @@ def _by_level(model: Factorisation) -> Sweep:
             drawn.append([])
             for term in terms:
                 factor, given = term.factor, term.given(known, context)
+                if fixed is not None:
+                    own = fixed[term.nodes]
+                    drawn[-1].append(
+                        torch.where(gaps, factor.sample(given), own) if (gaps := own.isnan()).any() else own
+                    )
+                    continue
                 drawn[-1].append(factor.sample(given) if noises is None else factor.from_noise(next(noises), given))
         return torch.cat([block for blocks in drawn for block in blocks]).index_select(0, position)
 

@@ -20,14 +20,11 @@ def sample_sites(model: Factorisation, context: Tensor | None, names: Sequence[s
         names = [f"x{node}" for node in range(size)] if structure.names is None else [*map(str, structure.names)]
     if not len(names) == len(set(names)) == size:
         raise ValueError(f"names must be {size} different strings, one for each variable")
-    terms: dict[int, tuple[Term, list[int]]] = {}
-    for term, nodes, parents in zip(model.terms, model.layout.groups, model.layout.parents, strict=True):
-        terms.update(zip(nodes.tolist(), zip(term.split([1] * len(nodes)), parents.tolist(), strict=True), strict=True))
+    terms = model.node_terms()
     features = [] if context is None else list(((context - model.loc[size:]) / model.scale[size:]).unbind(-1))
     values, standardised = {}, {size: model.loc.new_zeros(())}
     for node in structure.order:
-        term, own = terms[node]
-        read = [standardised[parent] for parent in own]
+        term, read = terms[node], [standardised[parent] for parent in model.layout.slots_of(node)]
         conditional = _Conditional(model, node, term, [*read[: term.slots], *features], read[term.slots :])
         site = conditional.categorical() if model.layout.schema.levels[node] else conditional
         value = pyro.sample(names[node], site)

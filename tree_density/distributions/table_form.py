@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar
 
@@ -15,6 +16,8 @@ from ..factors.table import Table
 from ..inference.marginals import TableForest
 from ..schema import Schema
 from ..tensors import index, per_chunk, spans
+from .engines.base import Evidence
+from .engines.tables import TableEngine
 from .factorisation import Factorisation
 from .support import RowSupport
 
@@ -123,19 +126,10 @@ class ForestForm(TableForm):
 
     def __init__(self, model: Factorisation) -> None:
         self.schema, self.device = model.layout.schema, model.loc.device
-        structure, size = model.layout.structure, max(self.schema.levels)
-        parent = np.array([own[0] if own else node for node, own in enumerate(structure.parents)])
-        parts = []
-        for term in model.terms:
-            assert isinstance(term.factor, Table)
-            tables = term.factor.exact_log_tables.exp()
-            rows = torch.arange(size, device=self.device).clamp(max=tables.shape[1] - 1)
-            parts.append(torch.nn.functional.pad(tables, (0, size - tables.shape[2]))[:, rows])
-        tables = torch.cat(parts)[torch.cat([term.nodes for term in model.terms]).argsort()]
-        is_root = index(structure.depths, self.device) == 0
-        self.forest = TableForest(
-            parent, np.array(structure.depths), torch.where(is_root[:, None, None], tables[:, :1], tables)
-        )
+        terms = [term.select(torch.arange(len(term.nodes), device=self.device), torch.float64) for term in model.terms]
+        self.engine = TableEngine(replace(model, terms=terms, loc=model.loc.double()))
+        is_level = self.engine.codes < self.engine.counts[:, None, None]
+        self.forest = TableForest(*model.layout.forest, self.engine.log_tables(None)[:, 0].exp() * is_level)
 
     def marginals(self, members: np.ndarray, strides: np.ndarray, cells: int) -> Tensor:
         levels = np.append(self.schema.array, 1)[members]
@@ -163,10 +157,8 @@ class ForestForm(TableForm):
         values = [nodes[a[lone], i[lone]], nodes[a[edge], i[edge]] * tables[b[edge], i[edge], j[edge]]]
         for span in spans(len(rest), per_chunk(tables[:, 0].numel(), self.device, 1 << 23)):
             observed, own = (index(part[rest[span]].T, self.device) for part in (variables, codes))
-            evidence = tables.new_ones(size + 1, tables.shape[1], own.shape[1])
-            indicators = torch.nn.functional.one_hot(own, tables.shape[1]).double()
-            evidence[observed, :, torch.arange(own.shape[1], device=self.device)] = indicators
-            values.append(self.forest.probability(evidence[:size]))
+            evidence = tables.new_full((size + 1, own.shape[1]), math.nan).scatter_(0, observed, own.double())
+            values.append(self.engine.log_evidence(Evidence(evidence[:size], None)).exp())
         return torch.cat(values)[index(np.concatenate([lone, edge, rest]).argsort(), self.device)]
 
 

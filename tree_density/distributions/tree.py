@@ -2,20 +2,25 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any, ClassVar
 
 import pyro.distributions as dist
 import torch
+from pyro.util import ignore_jit_warnings
 from torch import Tensor
 from torch.distributions import constraints
 
-from ..factors.gaussian import LinearGaussian
+from ..schema import Summary
 from ..structure import Structure
-from ..tensors import as_tensor, seeded
-from .estimates import expectation, settle
+from ..tensors import as_tensor, whole_number
+from .conditioned import ConditionedDistribution
+from .engines.importance import Tolerance
+from .estimates import settle
 from .factorisation import Factorisation
-from .moments import exact_entropy, table_mean
+from .moments import exact_entropy
+from .query import Query
 from .sampling import draw
 from .sites import sample_sites
 from .support import RowSupport
@@ -30,6 +35,7 @@ class TreeDistribution(dist.TorchDistribution):
     """
 
     arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}
+    tolerance: Tolerance | None = None
 
     def __init__(
         self, factorisation: Factorisation, context: Tensor | None = None, validate_args: bool | None = None
@@ -55,18 +61,64 @@ class TreeDistribution(dist.TorchDistribution):
         new._batch_shape = torch.empty(self.batch_shape, device="meta").expand(tuple(batch_shape)).shape
         return new
 
-    def log_prob(self, value: Any) -> Tensor:
-        """The log-density of each row of `value`, whose last axis runs over the variables."""
+    def rows(self, x: Any) -> tuple[Tensor, bool]:
+        """`x` as a checked tensor of rows, and whether it has gaps."""
         model = self.factorisation
-        value = as_tensor(value, "x").to(model.loc.device)
-        if value.shape[-1:] != self.event_shape:
-            raise ValueError(f"x must have {len(model)} columns, but has shape {tuple(value.shape)}")
+        if hasattr(x, "columns"):
+            raise TypeError("x must be a tensor or an array; for a data frame, use the model from td.fit_table")
+        x = as_tensor(x, "x").to(model.loc.device)
+        if x.shape[-1:] != self.event_shape:
+            raise ValueError(f"x must have {len(model)} columns, but has shape {tuple(x.shape)}")
+        if not x.numel():
+            return x, False
         # A bad code would read the wrong cell of a table, so codes are checked even without validation.
         schema = model.layout.schema
-        if value.numel() and (self._validate_args or len(schema.discrete)) and not torch.jit.is_tracing():
-            schema.check(value.reshape(-1, len(model)))
-        shape, rows, context = flatten(value, self.context)
-        return model.log_prob(rows, context).view(shape).expand(torch.broadcast_shapes(shape, self.batch_shape))
+        if (self._validate_args or len(schema.discrete)) and not torch.jit.is_tracing():
+            summary = Summary(matrix := x.reshape(-1, len(model)))
+            schema.check(matrix, "x", summary, allow_gaps=True)
+            return x, bool(summary.has_gaps.any())
+        with ignore_jit_warnings():
+            return x, bool(x.detach().max().isnan())
+
+    def log_prob(self, value: Any) -> Tensor:
+        """The log-density of each row of `value`. Its NaN cells are summed or integrated out."""
+        value, has_gaps = self.rows(value)
+        if has_gaps:
+            with ignore_jit_warnings():
+                query = Query(self.factorisation, value, self.context, self.tolerance)
+                shape, scores = query.shape, query.log_evidence()
+        else:
+            shape, rows, context = flatten(value, self.context)
+            scores = self.factorisation.log_prob(rows, context)
+        return scores.view(shape).expand(torch.broadcast_shapes(shape, self.batch_shape))
+
+    def condition(self, x: Any) -> ConditionedDistribution:
+        """The distribution of whole rows, given the cells of `x` that are not NaN. It is batched like `x`."""
+        return ConditionedDistribution(self, self.rows(x)[0]).checked()
+
+    def with_tolerance(
+        self, error: float, *, max_draws: int = 1 << 22, report: Callable[[float], None] | None = None
+    ) -> "TreeDistribution":
+        """The same distribution, allowed to answer by Monte Carlo where no exact method or quadrature serves.
+
+        Args:
+            error: The most that two standard errors may be: in nats for a score, and in standard deviations
+                for a mean or a probability. A query that cannot meet it raises a `ValueError`.
+            max_draws: For each row.
+            report: Is called with the errors reached. With it, a query that misses gives its best answer.
+        """
+        if not (isinstance(error, Real) and 0 < error < math.inf):
+            raise ValueError(f"the tolerance must be a positive number, not {error!r}")
+        new = copy.copy(self)
+        new.tolerance = Tolerance(float(error), whole_number(max_draws, "max_draws", least=2), report)
+        return new
+
+    def _given_nothing(self) -> ConditionedDistribution:
+        return ConditionedDistribution(self, self.factorisation.loc.new_full(self.event_shape, math.nan))
+
+    def marginal(self, variable: int) -> dist.TorchDistribution:
+        """One variable's distribution: a `Categorical`, a `Normal` for linear Gaussians, or else a `Marginal`."""
+        return self._given_nothing().marginal(variable)
 
     @torch.no_grad()
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
@@ -95,17 +147,18 @@ class TreeDistribution(dist.TorchDistribution):
 
     @property
     def mean(self) -> Tensor:
-        """Exact for tables and linear Gaussians. For other trees, the mean of 16,384 fixed draws."""
-        model = self.factorisation
-        if all(type(term.factor) is LinearGaussian for term in model.terms):
-            return self._with_constants(self.transform(model.loc.new_zeros(self.shape())))
-        if (mean := table_mean(model)) is not None:
-            return mean.to(model.loc.dtype).expand(self.shape())
-        if self.structure.max_parents > 1:
-            raise NotImplementedError("this network's mean has no closed form; average its samples")
-        with seeded(0, model.loc.device), torch.no_grad():
-            single = TreeDistribution(model, self.context).has_rsample_(False)
-            return self._with_constants(expectation(single, lambda x: x, 1 << 14)[0]).expand(self.shape())
+        if self.factorisation.is_linear:
+            return self._with_constants(self.transform(self.factorisation.loc.new_zeros(self.shape())))
+        return self._given_nothing().mean
+
+    @property
+    def variance(self) -> Tensor:
+        return self._given_nothing().variance
+
+    @property
+    def mode(self) -> Tensor:
+        """The most probable whole row."""
+        return self.mean if self.factorisation.is_linear else self._given_nothing().mode
 
     @property
     def transform(self) -> TreeTransform:

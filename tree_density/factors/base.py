@@ -43,7 +43,7 @@ class Batch(NamedTuple):
     """(nodes, rows)."""
     given: Given
     weights: Tensor | None = None
-    """(rows,). Only closed-form fits see weights; other factors get rows drawn by weight."""
+    """(rows,) or (nodes, rows). Only closed-form fits see weights; other factors get rows drawn by weight."""
 
 
 class Factor(nn.Module):

@@ -59,14 +59,18 @@ class LinearGaussian(Factor):
 
     def solve(self, batches: Iterable[Batch], smoothing: float | None, shrink: bool = False) -> None:
         """Fit in closed form, reading `batches` twice if there are discrete parents."""
-        sums = moments(self.loc, batches)
-        features = sums.shape[1] - 2
-        # Least squares overfits badly with fewer than about ten rows a coefficient.
-        shrink |= smoothing != 0 and features > 1 and float(sums[0, 0, 0]) < 10 * features
-        coefficients, variance = regress(sums, shrink)
-        self.assign(coefficients, variance)
+        variance = self.solve_moments(moments(self.loc, batches), smoothing, shrink)
         if self.log_scale.effects is not None:
             self._solve_level_scales(batches, variance, 1.0 if smoothing is None else smoothing)
+
+    def solve_moments(self, sums: Tensor, smoothing: float | None, shrink: bool = False) -> Tensor:
+        """Set the mean and the pooled variance from the result of `moments`, and return that variance."""
+        features = sums.shape[1] - 2
+        # Least squares overfits badly with fewer than about ten rows a coefficient.
+        shrink |= smoothing != 0 and features > 1 and float(sums[:, 0, 0].min()) < 10 * features
+        coefficients, variance = regress(sums, shrink)
+        self.assign(coefficients, variance)
+        return variance
 
     def assign(self, coefficients: Tensor, variance: Tensor) -> None:
         self.loc.assign(coefficients[:, None])
@@ -80,7 +84,7 @@ class LinearGaussian(Factor):
         for value, given, weights in batches:
             positions = self.log_scale.positions(given.codes)
             squares = (value[:, None] - self.loc(*given)).double().square()
-            ones = torch.ones_like(squares) if weights is None else weights.expand_as(squares)
+            ones = torch.ones_like(squares) if weights is None else weights.unsqueeze(-2).expand_as(squares)
             for total, part in (count, ones), (scatter, ones * squares):
                 total.scatter_add_(1, positions.flatten(1), part.expand_as(positions).flatten(1))
         pooled = variance.clamp(min=SMALLEST_SCALE**2)[:, None]

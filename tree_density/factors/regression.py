@@ -23,7 +23,7 @@ def moments(layer: Linear, batches: Iterable[Batch]) -> Tensor:
     for value, given, weights in batches:
         columns = plain.new_empty(nodes, dense, value.shape[1])
         columns[:, 0], columns[:, 1:-1], columns[:, -1] = 1, given.inputs, value
-        weighted = columns if weights is None else columns * weights
+        weighted = columns if weights is None else columns * weights.unsqueeze(-2)
         plain.baddbmm_(weighted, columns.mT)
         # Scattering takes the place of one-hot products, whose cost grows with the levels squared.
         positions = layer.positions(given.codes)

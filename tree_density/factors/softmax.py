@@ -34,7 +34,7 @@ class Softmax(NetworkFactor):
         return value, *self.scored(given)
 
     def prepared_log_prob(self, *prepared: Tensor) -> Tensor:
-        return self._log_probabilities(Given(*prepared[1:])).gather(1, prepared[0].long()[:, None])[:, 0]
+        return self._log_probabilities(Given(*prepared[1:])).take_along_dim(prepared[0].long()[:, None], 1)[:, 0]
 
     def sample(self, given: Given) -> Tensor:
         return draw_category(self._log_probabilities(self.scored(given)))[:, 0].to(given.inputs.dtype)
@@ -64,7 +64,7 @@ class Softmax(NetworkFactor):
 
         def score(trust: Tensor) -> Tensor:
             self.linear.assign(evidence * trust)
-            self.linear.bias += log_prior
+            self.linear.bias.add_(log_prior)
             return self.log_prob(batch.value[:, :2048], Given(*(part[..., :2048] for part in batch.given))).sum(1)
 
         # Where its assumptions fail, Bayes' rule is overconfident.

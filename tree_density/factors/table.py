@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ class Table(Factor):
     cost = 2
     strides: Tensor
     padding: Tensor
+    _normalises = True
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
@@ -32,7 +34,13 @@ class Table(Factor):
     @property
     def log_tables(self) -> Tensor:
         """(nodes, joint levels of the parents, levels) log-probabilities."""
-        return self.logits.masked_fill(self.padding, -math.inf).log_softmax(2)
+        return self.logits.masked_fill(self.padding, -math.inf).log_softmax(2) if self._normalises else self.logits
+
+    def unnormalised(self) -> Self:
+        """The same tables, with their logarithms as free variables for autograd."""
+        view = self.view({"logits": self.log_tables.detach().requires_grad_()})
+        view._normalises = False
+        return view
 
     @property
     def exact_log_tables(self) -> Tensor:

@@ -1,9 +1,11 @@
 """Fitting the factors of a model whose structure is fixed."""
 
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
+from torch.nn.functional import pad
 
 from ..distributions.factorisation import Factorisation, Term
 from ..factors.base import SMALLEST_SCALE, Batch, Factor
@@ -14,10 +16,12 @@ from ..factors.table import Table
 from ..factors.warp import Curve
 from ..factors.warp_fitting import fit_warp
 from ..information.counts import PairCounts
+from ..information.pairs import Estimator
 from ..models.density import TreeDensity
 from ..rows import Rows
 from ..structure import Structure
 from ..tensors import per_chunk, seeded, spans
+from .availability import needed_cells, start_on_usable_rows, usable_rows
 from .preparation import MAX_HELD_OUT, grid_steps, hold_out, set_units
 from .training import Columns, Source, Task, Training, train
 
@@ -36,6 +40,16 @@ class Recipe:
     began: float
     source: Callable[[int], Rows] | None = None
     """Gives fresh rows to train on, in place of the stored ones."""
+    skips_imputed: bool = False
+    """Whether each node sees only the rows that show its family."""
+
+    @property
+    def estimator(self) -> Estimator:
+        return "gaussian" if self.family is LinearGaussian else "binned"
+
+    @property
+    def is_late(self) -> bool:
+        return self.training.max_seconds is not None and time.monotonic() > self.began + self.training.max_seconds
 
 
 def fit_factors(
@@ -55,7 +69,8 @@ def fit_factors(
             if isinstance(factor, Table) and counts and term.parents.shape[1] <= 1:
                 factor.set_counts(_pair_tables(counts, rows, term, factor), recipe.smoothing)
             elif type(factor) is Table or type(factor) is LinearGaussian:
-                factor.solve(_Batches(view, term, rows), recipe.smoothing)
+                needed = needed_cells(term, _is_present(rows)) if recipe.skips_imputed else None
+                factor.solve(_Batches(view, term, rows, needed), recipe.smoothing)
             else:
                 trained.append(term)
         if trained:
@@ -77,21 +92,32 @@ class _Batches:
     view: Factorisation
     term: Term
     rows: Rows
+    needed: torch.Tensor | None
 
     def __iter__(self) -> Iterator[Batch]:
         for chunk in self.rows.chunks(self.view.chunk_rows()):
-            yield Batch(*self.term.read(*_columns(self.view, chunk)), chunk.weights)
+            weights = chunk.weights
+            if self.needed is not None:
+                weights = usable_rows(self.needed, _is_present(chunk)).double() * (1 if weights is None else weights)
+            yield Batch(*self.term.read(*_columns(self.view, chunk)[:2]), weights)
+
+
+def _is_present(rows: Rows) -> torch.Tensor:
+    assert rows.imputed is not None
+    return ~pad(rows.imputed.T, (0, 0, 0, 1))
 
 
 def _columns(view: Factorisation, rows: Rows) -> Columns:
-    return Columns(view.columns(rows.values), view.context_columns(rows.context))
+    is_present = None if rows.imputed is None else _is_present(rows)
+    return Columns(view.columns(rows.values), view.context_columns(rows.context), is_present)
 
 
 def _start_and_train(
     view: Factorisation, terms: list[Term], rows: Rows, validation: Rows | None, recipe: Recipe
 ) -> None:
     sample = _columns(view, rows.sample(min(_START_ROWS, max(4096, (1 << 26) // len(view)))))
-    parts = sample.values.split(per_chunk(sample.values.shape[1], rows.device))
+    shown = sample.values if sample.is_present is None else sample.values.where(sample.is_present, torch.nan)
+    parts = shown.split(per_chunk(sample.values.shape[1], rows.device))
     steps = torch.cat([grid_steps(part) for part in parts])
     steps[rows.schema.discrete] = 0
     warps = _column_warps(terms, sample.values, steps)
@@ -103,8 +129,7 @@ def _start_and_train(
         width = 256 * (whole.factor.cost + whole.parents.shape[1] + view.layout.context_size)
         blocks = spans(len(whole.nodes), per_chunk(width, rows.device, 1 << 20))
         for term in whole.split([block.stop - block.start for block in blocks]):
-            tasks.append(task := Task(term, _jitter(term, steps, sample)))
-            term.factor.start(Batch(*task.read(sample)))
+            tasks.append(_started(term, steps, sample, recipe.skips_imputed))
     tasks = [task for task in tasks if list(task.term.factor.parameters())]
     if validation is None and min(rows.count, len(rows) * 10) < _FEWEST_TO_TRAIN:
         return
@@ -132,12 +157,22 @@ def _column_warps(terms: list[Term], columns: torch.Tensor, steps: torch.Tensor)
     return Curve(*map(torch.cat, zip(*(fit_warp(block)[0] for block in blocks), strict=True)))
 
 
-def _jitter(term: Term, steps: torch.Tensor, sample: Columns) -> torch.Tensor | None:
-    """The grid steps of what each node reads, except where noise would blur an exact linear relation."""
+def _started(term: Term, steps: torch.Tensor, sample: Columns, skips_imputed: bool) -> Task:
+    """Give some nodes their closed-form start, and return the task of training them."""
     jitter = steps[torch.cat([term.nodes[:, None], term.parents[:, : term.slots]], 1), None]
-    if not jitter.any():
-        return None
-    value, given = term.read(*sample)
+    # Neither noise nor imputed cells may blur an exact linear relation.
+    if sample.is_present is None:
+        task = Task(term, jitter * ~_is_exact(term, sample, 1)[:, None, None] if jitter.any() else None)
+        term.factor.start(Batch(*task.read(sample)))
+        return task
+    needed = needed_cells(term, sample.is_present)
+    is_exact = _is_exact(term, sample, usable_rows(needed, sample.is_present)[:, None])[:, None]
+    task = Task(term, jitter * ~is_exact[:, None], needed.where(is_exact | skips_imputed, len(sample.values) - 1))
+    start_on_usable_rows(term, Batch(*task.read(sample)), usable_rows(task.needed, sample.is_present))  # type: ignore[arg-type]
+    return task
+
+
+def _is_exact(term: Term, sample: Columns, usable: torch.Tensor | int) -> torch.Tensor:
+    value, given = term.read(sample.values, sample.context)
     columns = torch.cat([value.new_ones(len(value), 1, value.shape[1]), given.inputs, value[:, None]], 1).double()
-    _, variance = regress(columns @ columns.mT, shrink=True)
-    return jitter * (variance > (2 * SMALLEST_SCALE) ** 2)[:, None, None]
+    return regress((columns * usable) @ columns.mT, shrink=True)[1] <= (2 * SMALLEST_SCALE) ** 2

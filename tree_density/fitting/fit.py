@@ -9,7 +9,6 @@ from typing import Any, Literal
 import torch
 
 from ..factors.base import Factor
-from ..information.counts import PairCounts
 from ..information.pairs import Penalty, charge_for
 from ..models.density import TreeDensity
 from ..models.grouping import continuous_family
@@ -18,9 +17,10 @@ from ..schema import Discrete
 from ..search.constraints import Constraints
 from ..structure import Structure, as_structure
 from ..tensors import own_precision, whole_number
-from .factors import Recipe, fit_factors
-from .selection import LADDER, Point, choose_max_parents, curve, split
-from .structure import pose
+from .factors import Recipe
+from .gaps import completed, fit_model
+from .learning import learn
+from .selection import LADDER, Point, curve, split
 from .training import Training
 
 
@@ -46,7 +46,7 @@ def fit(
     It leaves `x` and torch's global state, the random stream included, as they were.
 
     Args:
-        x: A (rows, variables) tensor or array.
+        x: A (rows, variables) tensor or array. NaN marks a gap, and no row is dropped.
         max_parents: The most parents a node may have: 1 is a tree. `"auto"` chooses by held-out likelihood.
         factor: The family of the continuous nodes: `"flow"`, `"neural"` (Gaussians whose mean and
             scale are networks), `"gaussian"` (linear, in closed form) or a subclass of `Factor`.
@@ -88,9 +88,9 @@ def fit_rows(
     constraints: Constraints | None,
 ) -> TreeDensity:
     if structure is not None:
-        return fit_factors(as_structure(structure, len(rows.schema)), rows, validation, recipe)
-    structure, counts = _learn(rows, validation, recipe, max_parents, penalty, constraints)
-    return fit_factors(structure, rows, validation, recipe, counts)
+        return fit_model(as_structure(structure, len(rows.schema)), rows, validation, recipe)
+    found = learn(rows, validation, recipe, max_parents, penalty, constraints)
+    return fit_model(found.structure, rows, validation, recipe, found.counts, found.filled)
 
 
 def learn_structure(
@@ -114,7 +114,7 @@ def learn_structure(
     check_search(max_parents, constraints)
     rows, held_out = read_rows(x, discrete, weights, context, validation, device)
     with own_precision(rows.device):
-        return _learn(rows, held_out, recipe, max_parents, penalty, constraints)[0]
+        return learn(rows, held_out, recipe, max_parents, penalty, constraints).structure
 
 
 def trade_off(
@@ -147,24 +147,8 @@ def trade_off(
         least = constraints.smallest(rows.schema, max(limits, default=0)).max_parents
         limits = [limit for limit in limits if limit >= least]
     with own_precision(rows.device):
+        rows = completed(rows, recipe) if rows.has_gaps else rows
         return [point for point, _ in curve(*split(rows, held_out, seed), limits, recipe, penalty, constraints)]
-
-
-def _learn(
-    rows: Rows,
-    validation: Rows | None,
-    recipe: Recipe,
-    max_parents: int | Literal["auto"],
-    penalty: Penalty,
-    constraints: Constraints | None,
-) -> tuple[Structure, PairCounts | None]:
-    start = None
-    if max_parents == "auto":
-        max_parents, start = choose_max_parents(rows, validation, recipe, penalty, constraints)
-    elif constraints is not None:
-        constraints.smallest(rows.schema, max_parents)  # refuses contradictions before the long work
-    problem, counts = pose(rows, recipe, penalty, constraints)
-    return problem.solve(max_parents, recipe.seed, start), counts
 
 
 def check_search(max_parents: int | str, constraints: Constraints | None, structure: Any = None) -> None:

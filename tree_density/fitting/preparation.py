@@ -47,23 +47,27 @@ def grid_steps(columns: Tensor) -> Tensor:
     It is the median gap between neighbouring values, each gap weighted by the rarer of its two ends.
     So a few stray values do not hide a grid, and one heavy value in a continuum does not invent one.
     """
-    ordered = columns.sort(1).values
+    ordered = columns.sort(1).values  # NaN comes last, and is left out
     gaps = ordered.diff()
     if not gaps.shape[1]:
         return columns.new_zeros(len(columns))
     run = (gaps > 0).cumsum(1)
-    counts = torch.zeros_like(ordered).scatter_add_(1, run, torch.ones_like(gaps))
+    counts = torch.zeros_like(ordered).scatter_add_(1, run, (gaps >= 0).to(gaps))
     counts[:, 0] += 1
     weights = torch.minimum(counts.gather(1, run), counts.gather(1, (run - 1).clamp(min=0))) * (gaps > 0)
     gaps, order = gaps.sort(1)
     cumulative = weights.gather(1, order).cumsum(1)
     median = gaps.gather(1, torch.searchsorted(cumulative, cumulative[:, -1:] / 2))[:, 0]
-    return median * ((gaps == 0).sum(1) > 0.02 * gaps.shape[1])
+    return median.nan_to_num(0) * ((gaps == 0).sum(1) > 0.02 * (gaps >= 0).sum(1))
 
 
 def hold_out(rows: Rows, generator: torch.Generator) -> tuple[Rows, Rows]:
     """Split off some rows for early stopping. The training part has weights, which are 0 on those rows."""
-    weights = rows.values.new_ones(len(rows), dtype=torch.float64) if rows.weights is None else rows.weights
+    weights = rows.row_weights
+    if rows.copies > 1:  # the completions of a row stay together
+        first = replace(rows[:: rows.copies], weights=weights[:: rows.copies] * rows.copies)
+        kept, held_out = hold_out(first, generator)
+        return replace(rows, weights=kept.row_weights.repeat_interleave(rows.copies) / rows.copies), held_out
     if weights.frac().any():
         size = min(len(rows) // 5, round(MAX_HELD_OUT * len(rows) / rows.count))
         held = replace(rows, weights=None).positions(max(1, size), generator)

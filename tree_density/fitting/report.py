@@ -13,6 +13,7 @@ from ..search.constraints import family_complexity
 from ..structure import Structure
 from ..tensors import own_precision, seeded
 from .fit import make_recipe
+from .gaps import completed
 from .projection import exact_scorer
 from .structure import pose
 
@@ -88,7 +89,9 @@ def report(model: TreeDensity, x: Any = None, *, context: Any = None, weights: A
             rows = read_rows(
                 drawn if x is None else x, model.discrete, weights, context if f.batch_shape else None, device=device
             )[0]
-            scorer = pose(rows, make_recipe(model.family, "none", None, None, 0), "none", None)[0].make_scorer()
+            recipe = make_recipe(model.family, "none", None, None, 0)
+            rows = completed(rows, recipe) if rows.has_gaps else rows
+            scorer = pose(rows, recipe, "none", None)[0].make_scorer()
             if x is not None:
                 rows = rows if f.context is None else replace(rows, context=f.context.expand(len(rows), -1))
                 entropies = (-f.factorisation.mean_log_probs(rows.values, rows.context, rows.weights)).tolist()

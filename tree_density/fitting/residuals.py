@@ -6,7 +6,8 @@ import torch
 
 from ..rows import Rows
 from ..structure import Structure
-from .factors import Recipe, fit_factors
+from .factors import Recipe
+from .gaps import fit_model
 
 
 def without_context(rows: Rows, recipe: Recipe) -> Rows:
@@ -15,7 +16,7 @@ def without_context(rows: Rows, recipe: Recipe) -> Rows:
     Each cell is replaced by its quantile under a model of its column given only the context. Columns
     that the context alone linked become independent, and every other link remains.
     """
-    model = fit_factors(Structure([()] * len(rows.schema)), rows, None, recipe)
+    model = fit_model(Structure([()] * len(rows.schema)), rows, None, recipe)
     view = model.factorisation()
     generator = torch.Generator(rows.device).manual_seed(recipe.seed)
     sample = rows.sample(max(5000, min(200_000, 50_000_000 // len(view))))
@@ -23,7 +24,7 @@ def without_context(rows: Rows, recipe: Recipe) -> Rows:
     for term in view.terms:
         is_discrete = rows.schema.levels[int(term.nodes[0])] > 0
         quantiles, totals = [], []
-        for values, context in view.chunks(sample.values, sample.context):
+        for values, context in view.chunks(sample.values.nan_to_num(0), sample.context):
             value, given = term.read(view.columns(values), view.context_columns(context))
             if not is_discrete:
                 quantiles.append(term.factor.to_noise(value, given))
@@ -39,4 +40,5 @@ def without_context(rows: Rows, recipe: Recipe) -> Rows:
             residuals = torch.searchsorted(bounds, residuals).minimum(last).to(result)
         result[term.nodes] = residuals
     constant = torch.from_numpy(rows.summary.low == rows.summary.high).to(rows.device)
-    return replace(sample, values=result.masked_fill(constant[:, None], 0).T.contiguous(), context=None)
+    result = result.masked_fill(constant[:, None], 0).T.masked_fill(sample.values.isnan(), torch.nan)
+    return replace(sample, values=result.contiguous(), context=None)

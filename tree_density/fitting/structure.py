@@ -11,7 +11,7 @@ from ..factors.gaussian import LinearGaussian
 from ..information.counts import PairCounts
 from ..information.direction import reversal_gains
 from ..information.families import MixedScorer, Scorer
-from ..information.pairs import Penalty, charge_for, pair_gains
+from ..information.pairs import Penalty, cautious_gains, charge_for
 from ..information.regression_families import FeatureScorer, GaussianScorer
 from ..information.table_families import CountScorer
 from ..rows import Rows
@@ -39,7 +39,7 @@ def pose(
     if labels is not None and not len(schema.continuous):
         gains = _gains_by_class(rows, labels, charge)
     else:
-        gains, counts = pair_gains(plain, "gaussian" if is_linear else "binned", charge)
+        gains, counts = cautious_gains(plain, recipe.estimator, charge)
         if labels is not None:
             discrete = index(schema.discrete, rows.device)
             gains[discrete[:, None], discrete] = _gains_by_class(rows, labels, charge)
@@ -54,7 +54,7 @@ def pose(
 
     directions = partial(reversal_gains, plain, linear=is_linear, ranked=recipe.family is Flow)
     problem = Problem(schema, gains, make_scorer, charge, constraints, directions if len(schema.continuous) else None)
-    return problem, counts if rows.context is None else None
+    return problem, counts if rows.context is None and not rows.has_gaps else None
 
 
 def _classes(rows: Rows) -> Tensor | None:
@@ -73,5 +73,5 @@ def _gains_by_class(rows: Rows, labels: Tensor, charge: float) -> Tensor:
     for label in range(int(labels.max()) + 1):
         members = codes[labels == label]
         share = members.count / rows.count
-        total.add_(pair_gains(members, "gaussian", charge / share)[0], alpha=share)
+        total.add_(cautious_gains(members, "gaussian", charge / share)[0], alpha=share)
     return total

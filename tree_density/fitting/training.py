@@ -18,6 +18,7 @@ from tqdm import tqdm
 from ..distributions.factorisation import Term
 from ..factors.base import Given
 from ..tensors import per_chunk, whole_number
+from .availability import usable_rows
 
 _POOL_CELLS, _POOL_STEPS = 1 << 26, 250
 _CHECK_EVERY = 25
@@ -62,6 +63,8 @@ class Columns(NamedTuple):
 
     values: Tensor
     context: Tensor | None
+    is_present: Tensor | None = None
+    """Like `values`, if some cells are only stand-ins."""
 
 
 class Task(NamedTuple):
@@ -70,9 +73,11 @@ class Task(NamedTuple):
     term: Term
     jitter: Tensor | None
     """(nodes, 1 + continuous parents, 1)."""
+    needed: Tensor | None = None
+    """(nodes, members): what a row must show to count."""
 
     def read(self, data: Columns) -> tuple[Tensor, Given]:
-        value, (inputs, codes) = self.term.read(*data)
+        value, (inputs, codes) = self.term.read(data.values, data.context)
         if self.jitter is not None:
             noise = value.new_empty(*self.jitter.shape[:2], value.shape[1]).uniform_(-0.5, 0.5) * self.jitter
             value += noise[:, 0]
@@ -80,7 +85,12 @@ class Task(NamedTuple):
         return value, Given(inputs, codes)
 
     def prepare(self, data: Columns) -> tuple[Tensor, ...]:
-        return self.term.factor.prepare(*self.read(data))
+        """The factor's own preparation, and then whether each row counts for each node."""
+        value, given = self.read(data)
+        counts = value.new_ones(()).expand_as(value)
+        if self.needed is not None and data.is_present is not None:
+            counts = usable_rows(self.needed, data.is_present).to(value.dtype)
+        return *self.term.factor.prepare(value, given), counts
 
 
 class Source(NamedTuple):
@@ -144,6 +154,7 @@ class _Learner:
         # A row that is already a wild outlier gets less say, or it alone would choose the best state.
         scores = self._held_out_scores(self.start)
         self.say = (_SURPRISE / (scores.median(1, keepdim=True).values - scores).clamp(min=_SURPRISE)).nan_to_num(1)
+        self.say *= self.held_out[-1]
         self.start_scores = scores * self.say
         self.best_score = self.start_scores.mean(1).nan_to_num(-math.inf, -math.inf, -math.inf)
 
@@ -158,15 +169,15 @@ class _Learner:
     def _held_out_scores(self, matrix: Tensor) -> Tensor:
         factor = self.task.term.factor.view(self._unpack(matrix))
         step = per_chunk(len(matrix) * factor.cost, matrix.device, least=256)
-        chunks = zip(*(part.split(step, -1) for part in self.held_out), strict=True)
+        chunks = zip(*(part.split(step, -1) for part in self.held_out[:-1]), strict=True)
         return torch.cat([factor.prepared_log_prob(*chunk) for chunk in chunks], 1)
 
     def step(self, rows: Tensor, step: int) -> None:
-        batch = [part.gather(-1, rows.expand(*part.shape[:-1], -1)) for part in self.pool]
+        *batch, counts = [part.gather(-1, rows.expand(*part.shape[:-1], -1)) for part in self.pool]
         with torch.enable_grad():
             current = self.current.detach().requires_grad_()
             scores = self.task.term.factor.view(self._unpack(current)).prepared_log_prob(*batch)
-            (gradient,) = torch.autograd.grad(scores, current, torch.full_like(scores, 1 / len(rows)))
+            (gradient,) = torch.autograd.grad(scores, current, counts / len(rows))
         # One outlier's gradient would swamp Adam's memory for hundreds of steps.
         gradient.nan_to_num_(0, 0, 0)
         gradient *= (5 / gradient.norm(dim=1, keepdim=True)).clamp(max=1)
@@ -198,10 +209,7 @@ class _Learner:
     def _keep(self, nodes: Tensor) -> None:
         for name in "current", "average", "momentum", "power", "rate", "active", "stalls", "cuts":
             setattr(self, name, getattr(self, name)[nodes])
-        term, jitter = self.task
-        factor = term.factor.view({name: tensor[nodes] for name, tensor in term.factor.tensors().items()})
-        term = Term(factor, term.nodes[nodes], term.parents[nodes], term.slots)
-        self.task = Task(term, None if jitter is None else jitter[nodes])
+        self.task = Task(self.task.term.select(nodes), *(own if own is None else own[nodes] for own in self.task[1:]))
         self.held_out, self.pool = (tuple(part[nodes] for part in parts) for parts in (self.held_out, self.pool))
 
     def finish(self) -> None:

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..tensors import index
 from .contraction import Maps, contract, plan_contraction
 
 
@@ -24,18 +23,3 @@ class TableForest(NamedTuple):
 
         plan = plan_contraction(self.parent, self.depth)
         return contract(plan, (self.tables,), lambda outer, inner: (inner[0] @ outer[0],), apply)
-
-    def probability(self, evidence: Tensor) -> Tensor:
-        """The probability of each row of evidence, given as (nodes, K, rows) likelihoods."""
-        order = np.argsort(self.depth, kind="stable")
-        widths = np.bincount(self.depth)
-        place = order.argsort() - (np.cumsum(widths) - widths)[self.depth]
-        nodes, sizes = index(order, evidence.device), widths.tolist()
-        parents = index(place[self.parent[order]], evidence.device).split(sizes)
-        tables, likelihoods = self.tables[nodes].split(sizes), evidence[nodes].split(sizes)
-        below = likelihoods[-1]
-        for level in range(len(sizes) - 1, 0, -1):
-            messages = tables[level] @ below
-            targets = parents[level][:, None, None].expand_as(messages)
-            below = likelihoods[level - 1].scatter_reduce(0, targets, messages, "prod")
-        return (tables[0][:, :1] @ below)[:, 0].prod(0)

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from ..rows import Rows
+from ..schema import Schema
 from ..tensors import per_chunk, spans
-from .counts import Indicators, PairCounts, x_log_x
-from .gaussian import gaussian_information
+from .counts import GappyCounts, Indicators, PairCounts, x_log_x
+from .gaussian import gaussian_information, pairwise_correlation
 from .gram import add_products
 from .ranks import rank
 
@@ -38,17 +39,22 @@ def binned_gains(rows: Rows, charge: float) -> Tensor:
     for span in spans(size, per_chunk(len(sample), rows.device)):
         ranks = rank(values[:, span].T.contiguous())
         levels[:, span], scores[:, span] = ranks.levels.T, ranks.scores.T
-    linear = gaussian_information((scores.T @ scores).div_(len(sample))).to(rows.dtype)
-    charge *= rows.count / len(sample)
+    if rows.has_gaps:  # each pair has its own rows, on which the scores are no longer standardised
+        correlation, overlap = pairwise_correlation(Rows(scores, Schema((0,) * size), rows.dtype))
+        spread = scores.square().nanmean(0).nan_to_num(0).sqrt()  # but ties still hide part of their variance
+        correlation *= spread.outer(spread)
+    else:
+        correlation, overlap = (scores.T @ scores).div_(len(sample)), scores.new_tensor(len(sample))
+    linear, price = gaussian_information(correlation).to(rows.dtype), charge * rows.count
     gains = linear.new_zeros(size, len(rows.schema))
-    gains[:, :size] = linear - max(charge, 0.5 / len(sample))
+    gains[:, :size] = linear - max(price, 0.5) / overlap
     # Few bins find weak, smooth links; many find sharp ones. Wide data gets fewer, to bound the work.
     finest = int(np.clip(min(1.5 * len(sample) ** (1 / 3), 12_000 / size), 3, 32))
     for bins in sorted({min(4, finest), finest}):
-        information, trace, square = _soft_information(levels, sample, bins)
+        information, trace, square, count = _soft_information(levels, sample, bins, rows.has_gaps)
         freedom = trace[:size, None] * trace
-        chance = (freedom + 2 * (2 * square[:size, None] * square).sqrt()) / (2 * len(sample))
-        information -= torch.maximum(chance, charge * freedom)
+        chance = (freedom + 2 * (2 * square[:size, None] * square).sqrt()) / 2
+        information -= torch.maximum(chance, price * freedom) / count
         information[:, :size] += linear - _binned_gaussian_information(linear, bins)
         gains = torch.maximum(gains, information)
     gains[:, :size] = (gains[:, :size] + gains[:, :size].T) / 2
@@ -61,23 +67,29 @@ def _soft_bins(levels: Tensor, bins: int) -> Tensor:
     return ((levels * bins - 0.5).clamp(0, bins - 1)[..., None] - points).abs_().neg_().add_(1).relu_()
 
 
-def _soft_information(levels: Tensor, sample: Rows, bins: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Plug-in information of the soft tables, and for each column the size of its chance fluctuations."""
-    size, discrete = levels.shape[1], sample.schema.discrete
-    codes = Indicators(sample.schema.array[discrete], levels.device)
-    indicators = Indicators(np.concatenate([np.full(size, bins), codes.levels]), levels.device)
-    joint = levels.new_zeros(size * (bins - 1), indicators.width)
+def _soft_information(
+    levels: Tensor, sample: Rows, bins: int, has_gaps: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor | float]:
+    """Plug-in information of the soft tables, the size of each column's chance fluctuations, and each pair's rows."""
+    size, discrete, kind = levels.shape[1], sample.schema.discrete, GappyCounts if has_gaps else PairCounts
+    codes = Indicators(sample.schema.array[discrete] + kind.extra_levels, levels.device)
+    indicators = Indicators(np.concatenate([np.full(size, bins + kind.extra_levels), codes.levels]), levels.device)
+    joint = levels.new_zeros(int(indicators.bounds[size]), indicators.width)
     single = levels.new_zeros(indicators.width, dtype=torch.float64)
     own = levels.new_zeros(size, bins, bins)
     for span in spans(len(sample), per_chunk(indicators.width, levels.device, least=1024)):
         shares = _soft_bins(levels[span], bins)
+        if has_gaps:
+            shares.nan_to_num_(0)
         own.baddbmm_(shares.permute(1, 2, 0), shares.transpose(0, 1))
-        features = shares[..., 1:].flatten(1)
+        features = shares[..., 1 - kind.extra_levels :].flatten(1)
         if len(discrete):
-            features = torch.cat([features, codes.encode(sample[span].columns(discrete), features.dtype)], 1)
+            features = torch.cat(
+                [features, codes.encode(kind.codes(sample[span].columns(discrete)), features.dtype)], 1
+            )
         add_products(joint, features)
         single += features.sum(0)
-    counts = PairCounts(indicators, joint, single, len(sample))
+    counts = kind(indicators, joint, single, len(sample))
     # Under independence, 2N times the information is a weighted sum of chi-squares. Its mean and
     # variance factor into these two sums over the spectrum of each column's own table.
     scale = own.sum(2).clamp(min=1e-6).rsqrt()
@@ -87,7 +99,7 @@ def _soft_information(levels: Tensor, sample: Rows, bins: int) -> tuple[Tensor, 
     square = torch.cat([own.square().sum((1, 2)) - 1, hard]).clamp(min=0)
     information = counts.information(sample.dtype)
     varies = trace > 1e-4  # so that rounding cannot give a constant column an edge
-    return information.mul_(varies).mul_(varies[:size, None]), trace, square
+    return information.mul_(varies).mul_(varies[:size, None]), trace, square, counts.overlap()
 
 
 def _binned_gaussian_information(information: Tensor, bins: int) -> Tensor:

@@ -1,7 +1,9 @@
 """The contingency tables of all pairs of discrete variables, and their plug-in information."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -54,22 +56,27 @@ class PairCounts:
     single: Tensor
     """The sum of each indicator, in float64."""
     count: float
+    extra_levels: ClassVar[int] = 0
+
+    @staticmethod
+    def codes(values: Tensor) -> Tensor:
+        return values
 
     @classmethod
     def of(cls, rows: Rows) -> "PairCounts":
         """Count the discrete columns of `rows`, exactly unless their weights are fractions."""
         columns = rows.schema.discrete
-        indicators = Indicators(rows.schema.array[columns], rows.device)
+        indicators = Indicators(rows.schema.array[columns] + cls.extra_levels, rows.device)
         width = indicators.width
         if rows.weights is None:
             counter = Counter(width, len(rows), rows.device)
             for chunk in rows.chunks(counter.chunk_rows):
-                counter.add(indicators.encode(chunk.columns(columns)))
+                counter.add(indicators.encode(cls.codes(chunk.columns(columns))))
             joint = counter.counts
         else:
             joint = rows.weights.new_zeros(width, width)
             for chunk in rows.chunks(per_chunk(width, rows.device, least=1024)):
-                add_products(joint, indicators.encode(chunk.columns(columns), torch.float64), chunk.weights)
+                add_products(joint, indicators.encode(cls.codes(chunk.columns(columns)), torch.float64), chunk.weights)
         return cls(indicators, joint, joint.diagonal().double(), rows.count)
 
     @cached_property
@@ -94,11 +101,8 @@ class PairCounts:
             return x_log_x(counts * (1 / self.count))
 
         own = indicators.sum(terms(single), 0) + terms(first)
-        start = 0
-        while start < height:  # strips that fit the cache, since the logarithms can cost more than the product
+        for start, stop in self._strips(height):
             top = bounds[start]
-            step = per_chunk(int(bounds[-1] - top), result.device, 1 << 17, least=32)
-            stop = min(height, int(np.searchsorted(bounds, top + step)))
             both = self.joint[top : bounds[stop], top:].to(precision)
             only_row = single[top : bounds[stop], None] - indicators.sum(both, 1, start)
             only_column = single[top:] - indicators.sum(both, 0, start, stop)
@@ -108,8 +112,18 @@ class PairCounts:
             strip += indicators.sum(terms(only_row), 0, start, stop)
             strip = strip.sub_(own[start:stop, None]).sub_(own[start:]).clamp_(min=0)
             set_symmetric(result, strip.to(dtype), start)
-            start = stop
         return result
+
+    def _strips(self, height: int) -> Iterator[tuple[int, int]]:
+        """Runs of variables whose rows fit the cache, since the logarithms can cost more than the product."""
+        bounds, start = self.indicators.bounds, 0
+        while start < height:
+            step = per_chunk(int(bounds[-1] - bounds[start]), self.indicators.device, 1 << 17, least=32)
+            yield start, (start := min(height, int(np.searchsorted(bounds, bounds[start] + step))))
+
+    def overlap(self) -> Tensor | float:
+        """How many rows hold both cells of each pair."""
+        return self.count
 
     def tables(self, parents: Tensor, children: Tensor, shape: tuple[int, int]) -> Tensor:
         """(pairs, parent level, child level) counts, padded to `shape`. A parent of -1 is none."""
@@ -128,6 +142,42 @@ class PairCounts:
         child_totals = torch.cat([self.first[children, None], self.single[columns] * has_column], 1)
         tables[:, 0] = child_totals - tables[:, 1:].sum(1)
         return tables.clamp_(min=0)
+
+
+class GappyCounts(PairCounts):
+    """Level 0 stands for a gap, so each pair's table holds just the rows where both cells are present."""
+
+    extra_levels = 1
+
+    @staticmethod
+    def codes(values: Tensor) -> Tensor:
+        return (values + 1).nan_to_num_(0)
+
+    @property
+    def freedom(self) -> Tensor:
+        return self.indicators.sum((self.single > 1e-12 * self.count).double(), 0) - 1
+
+    def _by_pair(self, measure: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor], dtype: torch.dtype) -> Tensor:
+        """`measure` of the sums of x log x over each table, its row sums and its column sums, and of its total."""
+        indicators, bounds = self.indicators, self.indicators.bounds
+        height = int(np.searchsorted(bounds, len(self.joint)))
+        result = scratch((height, len(indicators.levels)), dtype, indicators.device)
+        for start, stop in self._strips(height):
+            both = self.joint[bounds[start] : bounds[stop], bounds[start] :].double()
+            rows, columns = indicators.sum(both, 1, start), indicators.sum(both, 0, start, stop)
+            cells = indicators.sum(indicators.sum(x_log_x(both), 0, start, stop), 1, start)
+            margins = indicators.sum(x_log_x(rows), 0, start, stop), indicators.sum(x_log_x(columns), 1, start)
+            set_symmetric(result, measure(cells, *margins, indicators.sum(columns, 1, start)).to(dtype), start)
+        return result
+
+    def information(self, dtype: torch.dtype, precision: torch.dtype = torch.float64) -> Tensor:
+        def measure(cells: Tensor, rows: Tensor, columns: Tensor, total: Tensor) -> Tensor:
+            return ((cells - rows - columns + x_log_x(total)) / total.clamp(min=1e-9)).clamp_(min=0)
+
+        return self._by_pair(measure, dtype)
+
+    def overlap(self) -> Tensor:
+        return self._by_pair(lambda *sums: sums[-1], torch.float32).clamp_(min=1e-3)
 
 
 def x_log_x(counts: Tensor) -> Tensor:

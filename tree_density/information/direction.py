@@ -32,19 +32,28 @@ def reversal_gains(rows: Rows, edges: np.ndarray, linear: bool, ranked: bool) ->
     bins = int(np.clip(len(sample) ** 0.5 / 3, 2, 24))
     found = []
     for span in spans(len(matters), per_chunk(len(sample), rows.device)):
-        ends = [_End(sample, edges[matters[span], side], bins, ranked) for side in (0, 1)]
+        columns = edges[matters[span]].T
+        values = _present_pairs(sample.values.T[index(columns, rows.device)].double())
+        ends = [_End(own, sample.schema.array[at], bins, ranked) for own, at in zip(values, columns, strict=True)]
         found.append(_gain(ends[1], ends[0]) - _gain(ends[0], ends[1]))
     gains[matters] = torch.cat(found).cpu().numpy()
     return np.where(np.abs(gains) > 1e-9, gains, 0)
 
 
+def _present_pairs(values: Tensor) -> Tensor:
+    """(2, edges, rows) values, in which each edge repeats the rows that hold both cells in place of the others."""
+    lacks = values.isnan().any(0)
+    if not lacks.any():
+        return values
+    steps = torch.arange(lacks.shape[1], device=lacks.device) % (~lacks).sum(1, keepdim=True).clamp(min=1)
+    return values.take_along_dim(lacks.byte().argsort(dim=1, stable=True).gather(1, steps)[None], 2).nan_to_num(0)
+
+
 class _End:
     """One end of some edges, as (edges, rows) standardised values and bin numbers."""
 
-    def __init__(self, sample: Rows, columns: np.ndarray, bins: int, ranked: bool) -> None:
-        raw = sample.values[:, index(columns, sample.device)].T.double().contiguous()
-        levels = sample.schema.array[columns]
-        self.is_discrete = index(levels, sample.device) > 0
+    def __init__(self, raw: Tensor, levels: np.ndarray, bins: int, ranked: bool) -> None:
+        self.is_discrete = index(levels, raw.device) > 0
         ranks = rank(raw)
         values = ranks.scores if ranked else raw
         values = values - values.mean(1, keepdim=True)

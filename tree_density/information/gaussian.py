@@ -16,6 +16,29 @@ def gaussian_information(correlation: Tensor) -> Tensor:
     return unexplained.log().mul(-0.5)
 
 
+def pairwise_correlation(rows: Rows) -> tuple[Tensor, Tensor]:
+    """The correlations of the continuous columns over the rows that hold both cells, and the number of those."""
+    continuous = rows.schema.continuous
+    low, high = (
+        rows.values.new_tensor(own[continuous], dtype=torch.float64) for own in (rows.summary.low, rows.summary.high)
+    )
+    centre = rows.sample(255).columns(continuous).double().nanmedian(0).values
+    centre, span = centre.where(~centre.isnan(), low), (high - low).where(high > low, 1)
+    count, sums, squares, products = low.new_zeros(4, len(low), len(low))
+    for chunk in rows.chunks(per_chunk(len(low), rows.device, least=1024)):
+        z = (chunk.columns(continuous) - centre).div_(span)
+        present, z = (~z.isnan()).double(), z.nan_to_num_(0)
+        weighted = present if chunk.weights is None else present * chunk.weights[:, None]
+        add_products(count, present, chunk.weights)
+        add_products(products, z, chunk.weights)
+        sums.addmm_(z.T, weighted)
+        squares.addmm_(z.square_().T, weighted)
+    count, products = (own.triu() + own.triu(1).T for own in (count, products))
+    scatter = squares - sums.square() / count.clamp_(min=1e-3)
+    scatter = scatter.where((scatter > 1e-12 * squares) & (count > 2), torch.inf)
+    return (products - sums * sums.T / count) / (scatter * scatter.T).sqrt(), count
+
+
 class Moments:
     """First and second moments of the continuous columns, overall and within each discrete level."""
 

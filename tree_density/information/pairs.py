@@ -9,10 +9,11 @@ from torch import Tensor
 
 from ..rows import Rows, read_rows
 from ..schema import Discrete
-from ..tensors import index, own_precision
+from ..tensors import index, own_precision, per_chunk
 from .binned import binned_gains
-from .counts import MAX_INDICATORS, PairCounts
-from .gaussian import Moments
+from .counts import MAX_INDICATORS, GappyCounts, PairCounts
+from .gaussian import Moments, gaussian_information, pairwise_correlation
+from .gram import add_products
 
 Estimator = Literal["binned", "gaussian"]
 Penalty = Literal["aic", "bic", "none"]
@@ -24,7 +25,7 @@ def mutual_information(
     """The mutual information of every pair of columns, in nats.
 
     Args:
-        x: A (rows, variables) tensor or array.
+        x: A (rows, variables) tensor or array. With gaps, each pair uses the rows that hold both cells.
         discrete: The columns that hold codes, as in `fit`.
         weights: Row weights, as in `fit`.
         estimator: For pairs with a continuous column. `"binned"` sees any dependence; `"gaussian"`
@@ -48,6 +49,20 @@ def charge_for(penalty: Penalty, count: float) -> float:
     return charges[penalty] / count
 
 
+def cautious_gains(rows: Rows, estimator: Estimator, charge: float) -> tuple[Tensor, PairCounts | None]:
+    """`pair_gains`, less two standard errors of the extra doubt about a pair that few rows hold."""
+    gains, counts = pair_gains(rows, estimator, charge)
+    if rows.has_gaps:
+        overlap = torch.zeros_like(gains)
+        for chunk in rows.chunks(per_chunk(len(gains), rows.device, least=1024)):
+            add_products(overlap, (~chunk.values.isnan()).to(gains.dtype), chunk.weights)
+        overlap = (overlap.triu(1) + overlap.triu(1).T).sub_(3).clamp_(min=1e-6)
+        # An estimate of I from N rows has a variance of about 2 I / (N - 3). Three rows say nothing at all.
+        gains -= 2 * (2 * gains.clamp(min=0)).sqrt() * (overlap.rsqrt() - overlap.max().rsqrt())
+        gains = gains.where(overlap > 0.5, gains.clamp(max=0))
+    return gains, counts
+
+
 def pair_gains(rows: Rows, estimator: Estimator, charge: float) -> tuple[Tensor, PairCounts | None]:
     """Each pair's information less `charge` a degree of freedom, and the discrete pairs' counts."""
     discrete, continuous = rows.schema.discrete, rows.schema.continuous
@@ -59,17 +74,25 @@ def pair_gains(rows: Rows, estimator: Estimator, charge: float) -> tuple[Tensor,
         )
     counts = None
     if len(discrete):
-        counts = PairCounts.of(rows)
+        counts = (GappyCounts if rows.has_gaps else PairCounts).of(rows)
         # float32 is twice as fast, and its error of 3e-7 nats is then small beside the charge.
         among_discrete = counts.information(rows.dtype, rows.dtype if charge > 1e-5 else torch.float64)
         freedom = counts.freedom.to(rows.dtype)
         if charge:
             freedom = freedom.clamp(min=1)  # so that rounding cannot give a constant column an edge
-            among_discrete.addr_(freedom, freedom, alpha=-charge)
+            if rows.has_gaps:
+                among_discrete -= freedom.outer(freedom) * (charge * rows.count / counts.overlap())
+            else:
+                among_discrete.addr_(freedom, freedom, alpha=-charge)
         if not len(continuous):
             return among_discrete, counts
     if estimator == "binned":
         upper = binned_gains(rows, charge)
+    elif rows.has_gaps:
+        correlation, overlap = pairwise_correlation(rows)
+        upper = (gaussian_information(correlation) - charge * rows.count / overlap).fill_diagonal_(0).to(rows.dtype)
+        if counts:
+            upper = torch.cat([upper, binned_gains(rows, charge)[:, len(continuous) :]], 1)
     else:
         moments = Moments(rows)
         upper = moments.information().sub_(charge)

@@ -1,0 +1,136 @@
+"""`ConditionedDistribution`: whole rows, given some of their cells."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+
+from ..factors.table import Table
+from ..tensors import whole_number
+from .marginal import Marginal
+from .query import Query
+
+if TYPE_CHECKING:
+    from .tree import TreeDistribution
+
+
+class ConditionedDistribution(dist.TorchDistribution):
+    """What `TreeDistribution.condition(x)` returns. Its batch shape is that of the rows of x.
+
+    Its draws, mean and mode hold the given cells as they are.
+    """
+
+    arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}
+
+    def __init__(self, joint: "TreeDistribution", evidence: Tensor) -> None:
+        self.joint = joint
+        query = Query(joint.factorisation, evidence, joint.context, joint.tolerance)
+        shape = torch.broadcast_shapes(query.shape, joint.batch_shape)
+        self.evidence, self.has_rsample = evidence.expand(*shape, -1), joint.factorisation.is_linear
+        if shape != query.shape:
+            query = Query(joint.factorisation, self.evidence, joint.context, joint.tolerance)
+        self.query = query
+        super().__init__(shape, joint.event_shape, validate_args=False)
+
+    def __repr__(self) -> str:
+        return f"ConditionedDistribution(batch_shape={tuple(self.batch_shape)}, {self.joint.structure})"
+
+    def checked(self) -> "ConditionedDistribution":
+        """Refuse evidence of probability zero, which only a table with zeros can give."""
+        tables = (term.factor for term in self.joint.factorisation.terms if isinstance(term.factor, Table))
+        if any(table.logits.isneginf().any() for table in tables):
+            with torch.no_grad():
+                is_impossible = self.query.log_evidence().isneginf()
+            if is_impossible.any():
+                row = int(is_impossible.byte().argmax())
+                raise ValueError(f"the evidence in row {row} has probability zero, so it has no conditional")
+        return self
+
+    @constraints.dependent_property(event_dim=1)
+    def support(self) -> constraints.Constraint:
+        return self.joint.support
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "ConditionedDistribution":
+        new = ConditionedDistribution(self.joint, self.evidence.expand(*batch_shape, -1))
+        new.has_rsample = self.has_rsample
+        return new
+
+    def with_tolerance(self, error: float, **options: Any) -> "ConditionedDistribution":
+        """As for a `TreeDistribution`."""
+        return ConditionedDistribution(self.joint.with_tolerance(error, **options), self.evidence)
+
+    def _merged(self, x: Any) -> tuple[Tensor, Tensor]:
+        """The cells of both `x` and the evidence, and which rows disagree on one."""
+        x = self.joint.rows(x)[0]
+        try:
+            is_given = ~torch.broadcast_tensors(self.evidence, x)[0].isnan()
+        except RuntimeError:
+            shapes = tuple(x.shape), tuple(self.evidence.shape)
+            raise ValueError("rows of shape {} do not match evidence of shape {}".format(*shapes)) from None
+        dtype = self.query.loc.dtype
+        differs = is_given & ~x.isnan() & (x.to(dtype) != self.evidence.to(dtype))
+        return torch.where(is_given, self.evidence, x), differs.any(-1)
+
+    def condition(self, x: Any) -> "ConditionedDistribution":
+        """Given the cells of `x` as well."""
+        rows, differs = self._merged(x)
+        if differs.any():
+            raise ValueError("x contradicts the earlier evidence, so together they have probability zero")
+        return self.joint.condition(rows)
+
+    def log_prob(self, value: Any) -> Tensor:
+        """The log-density of the cells that were not given. A row that contradicts a given cell has -inf."""
+        rows, differs = self._merged(value)
+        scores = self.joint.log_prob(rows) - self.query.log_evidence().view(self.batch_shape)
+        return scores.masked_fill(differs, -math.inf)
+
+    @torch.no_grad()
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self.query.sample(math.prod(sample_shape)).view(self.shape(torch.Size(sample_shape)))
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        """For linear Gaussians: differentiable in the parameters, the context and the given cells."""
+        if not self.joint.factorisation.is_linear:
+            raise NotImplementedError("only linear Gaussians have differentiable conditional draws; use sample()")
+        return self.query.sample(math.prod(sample_shape)).view(self.shape(torch.Size(sample_shape)))
+
+    @cached_property
+    def _moments(self) -> tuple[Tensor, Tensor]:
+        return self.query.moments()
+
+    @cached_property
+    def _probabilities(self) -> Sequence[Tensor]:
+        return self.query.probabilities(None).unbind()
+
+    @property
+    def mean(self) -> Tensor:
+        return self._moments[0].reshape(self.shape())
+
+    @property
+    def variance(self) -> Tensor:
+        return self._moments[1].reshape(self.shape())
+
+    @property
+    def mode(self) -> Tensor:
+        """The most probable whole row, which need not hold each variable's most probable value."""
+        with torch.no_grad():
+            return self.query.mode().reshape(self.shape())
+
+    def marginal(self, variable: int) -> dist.TorchDistribution:
+        """One variable's distribution: a `Categorical`, a `Normal` for linear Gaussians, or else a `Marginal`."""
+        model = self.joint.factorisation
+        schema, node = model.layout.schema, whole_number(variable, "variable")
+        if node >= len(schema):
+            raise ValueError(f"variable {node} is out of range for {len(schema)} variables")
+        if levels := schema.levels[node]:
+            own = self.query.probabilities(node)[0] if len(schema.continuous) else self._probabilities[node]
+            return dist.Categorical(own[:levels].T.reshape(*self.batch_shape, levels), validate_args=False)
+        if model.is_linear:
+            tiny = torch.finfo(model.loc.dtype).tiny  # a given cell has no spread
+            return dist.Normal(self.mean[..., node], self.variance[..., node].clamp(min=tiny).sqrt())
+        return Marginal(self.query, node, self.log_prob)

@@ -1,0 +1,114 @@
+"""What every engine is given, and what it answers."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from torch.utils.checkpoint import checkpoint
+
+from ..factorisation import Factorisation
+
+
+class NeedsTolerance(NotImplementedError, ValueError):
+    """A query that only Monte Carlo can answer."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"{reason}; call with_tolerance(error) on the distribution to allow a Monte Carlo answer")
+        self.reason = reason
+
+
+class Evidence(NamedTuple):
+    """Standardised rows with NaN in their gaps. Those of one context are adjacent, and equally many."""
+
+    values: Tensor
+    """(variables, rows)."""
+    contexts: Tensor | None
+    """(features, contexts)."""
+
+    @property
+    def rows(self) -> int:
+        return self.values.shape[1]
+
+    @property
+    def run(self) -> int:
+        """How many rows share each context."""
+        return self.rows // (1 if self.contexts is None else self.contexts.shape[1])
+
+    @property
+    def context(self) -> Tensor | None:
+        """(features, rows)."""
+        return None if self.contexts is None else self.contexts.repeat_interleave(self.run, 1)
+
+    @property
+    def filled(self) -> Tensor:
+        """Columns for `Term.read`, with zeros in the gaps."""
+        return pad(self.values.masked_fill(self.values.isnan(), 0), (0, 0, 0, 1))
+
+    def select(self, rows: Tensor) -> "Evidence":
+        return Evidence(self.values[:, rows], None if self.contexts is None else self.contexts[:, rows // self.run])
+
+
+class Atoms(NamedTuple):
+    """The marginals of some cells, as weighted points. A discrete cell's points are codes."""
+
+    cells: Tensor
+    """(cells,): positions in the flattened (variables, rows) matrix."""
+    points: Tensor
+    """(cells, points), and so are the masses."""
+    masses: Tensor
+
+
+class Engine:
+    """Works on a block of rows at a time, in standardised units."""
+
+    cost: int
+    """About how many floats one row needs, or one draw of it."""
+    context_cost = 0
+    """Likewise for one context."""
+    least_block = 1 << 21
+    is_heavy = False
+    """Whether autograd would keep far more than the rows themselves."""
+
+    def __init__(self, model: Factorisation) -> None:
+        self.model = model
+        # Each level of a sweep has a fixed cost, so a deep structure needs larger blocks to stay linear.
+        self.block_cells = min(
+            1 << 25, max(self.least_block, 1 << 13 << max(model.layout.structure.depths).bit_length())
+        )
+
+    def log_evidence(self, evidence: Evidence) -> Tensor:
+        """(rows,): the log-density of the cells that are present."""
+        raise NotImplementedError
+
+    def marginals(self, evidence: Evidence, node: int | None) -> Iterator[Atoms]:
+        """Atoms that give every gap's mean and variance, or those of one `node` alone that give its quantiles too.
+
+        A cell may come several times. Its masses are then added, and need not sum to 1.
+        """
+        raise NotImplementedError
+
+    def sample(self, evidence: Evidence, count: int) -> Tensor:
+        """(variables, rows, count) whole rows."""
+        raise NotImplementedError
+
+    def mode(self, evidence: Evidence) -> Tensor:
+        """(variables, rows): the most probable whole rows."""
+        raise NotImplementedError
+
+
+def recomputed(function: Callable[..., Any], *arguments: Any, if_: bool = True) -> Any:
+    """Call `function`, and have the backward pass call it again instead of keeping its work."""
+    if if_ and torch.is_grad_enabled():
+        return checkpoint(function, *arguments, use_reentrant=False)
+    return function(*arguments)
+
+
+def has_evidence_below(model: Factorisation, marked: Tensor) -> Tensor:
+    """Which (variables, rows) cells are `marked` or have a marked descendant. The others integrate to 1."""
+    counts = marked.int()
+    for parents, children in model.layout.edges_by_depth:
+        children, parents = (torch.from_numpy(nodes).to(marked.device) for nodes in (children, parents))
+        counts.index_add_(0, parents, counts[children].clamp_(max=1))
+    return counts > 0

@@ -1,0 +1,32 @@
+"""Which engine serves a model and a pattern of gaps."""
+
+import numpy as np
+from torch import Tensor
+
+from ..factorisation import Factorisation
+from .base import Engine, NeedsTolerance
+from .elimination import EliminationEngine
+from .gaussian import GaussianEngine
+from .importance import ImportanceEngine, Tolerance
+from .quadrature import QuadratureEngine
+from .tables import TableEngine
+
+
+def choose_engine(model: Factorisation, gaps: Tensor, contexts: Tensor | None, tolerance: Tolerance | None) -> Engine:
+    """For the (rows, variables) mask `gaps`, and standardised (features, contexts)."""
+    levels, is_forest = model.layout.schema.array, model.layout.structure.max_parents <= 1
+    if model.is_linear:
+        return GaussianEngine(model, 0 if is_forest or not len(gaps) else int(gaps.sum(1).max()))
+    is_lopsided = levels.max() > 32 and levels.max() ** 2 > 16 * np.square(levels).mean()  # padding would be dear
+    if is_forest and levels.all() and not is_lopsided:
+        return TableEngine(model)
+    open_ = np.flatnonzero(gaps.any(0).cpu().numpy())
+    reason = "a network with continuous gaps has no exact answer unless it is linear and Gaussian"
+    if len(open_) and levels[open_].all() and (not is_forest or len(open_) < 64 or levels.all()):
+        try:
+            return EliminationEngine(model, open_)
+        except NeedsTolerance as refusal:
+            reason = refusal.reason
+    if is_forest:
+        return QuadratureEngine(model, contexts, float(gaps.count_nonzero()) / max(1, gaps.numel()))
+    return ImportanceEngine(model, open_, tolerance, reason)

@@ -1,0 +1,60 @@
+"""Exact answers for linear Gaussians, on any structure."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ...inference.gaussian import ForestPosterior, GaussianPosterior, NetworkPosterior
+from ...inference.levels import Levels
+from ...tensors import index
+from ..factorisation import Factorisation
+from ..gaussian_form import MAX_DENSE, Equations
+from .base import Atoms, Engine, Evidence
+
+
+class GaussianEngine(Engine):
+    """In float64, so that exact relations keep their digits.
+
+    Args:
+        most_gaps: In any one row.
+    """
+
+    def __init__(self, model: Factorisation, most_gaps: int) -> None:
+        super().__init__(model)
+        slots, self.levels = model.layout.structure.max_parents, None
+        if slots <= 1:
+            self.levels = Levels(*(index(part, model.loc.device) for part in model.layout.forest))
+            self.cost = 4 * len(model)
+        elif most_gaps > MAX_DENSE:
+            raise ValueError(f"a row has {most_gaps:,} gaps, and the limit for a Gaussian network is {MAX_DENSE:,}")
+        else:
+            self.cost, self.is_heavy = 2 * (len(model) * (slots + 1) ** 2 + most_gaps**2), True
+
+    def posterior(self, evidence: Evidence) -> GaussianPosterior:
+        parents, slopes, *rest = Equations.standardised(self.model, evidence.contexts)
+        offset, scale = (part.T if len(part) == 1 else part.T.repeat_interleave(evidence.run, 1) for part in rest)
+        equations = parents, slopes, offset, scale, evidence.values.double()
+        return NetworkPosterior(*equations) if self.levels is None else ForestPosterior(self.levels, *equations)
+
+    def log_evidence(self, evidence: Evidence) -> Tensor:
+        return self.posterior(evidence).log_evidence()
+
+    def marginals(self, evidence: Evidence, node: int | None) -> Iterator[Atoms]:
+        posterior = self.posterior(evidence)
+        mean, spread = posterior.mean.flatten(), posterior.variance().flatten().clamp(min=1e-300).sqrt()
+        cells = torch.arange(len(mean), device=mean.device)
+        noise = mean.new_tensor([-1, 1])  # these have a Gaussian's mean and variance
+        if node is not None:
+            cells, mean, spread = (part[node * evidence.rows :][: evidence.rows] for part in (cells, mean, spread))
+            noise = torch.linspace(-6, 6, 97).to(mean)
+        points = torch.addcmul(mean, spread, noise[:, None]).T
+        yield Atoms(cells, points, (-0.5 * noise.square()).softmax(0).expand_as(points))
+
+    def sample(self, evidence: Evidence, count: int) -> Tensor:
+        posterior = self.posterior(evidence)
+        noise = evidence.values.new_empty(*evidence.values.shape, count).normal_()
+        return posterior.mean[:, :, None] + posterior.deviations(noise.double())
+
+    def mode(self, evidence: Evidence) -> Tensor:
+        return self.posterior(evidence).mean

@@ -1,0 +1,86 @@
+"""Markov chain moves on the gaps of completed rows, for any network."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ...tensors import index, spans
+from ..factorisation import Factorisation, Term
+
+_WALKS = 2
+_SHORTEST_STEP = 3e-3
+
+
+class _Colour(NamedTuple):
+    """Variables that share no factor, so that they can all move at once."""
+
+    nodes: Tensor
+    levels: Tensor
+    own: list[Term]
+    below: list[Term]
+    """The factors of their children."""
+    owner: Tensor
+    """For each variable that is one of `nodes` or a child of one, that one's place."""
+
+
+class Gibbs:
+    """Metropolis within Gibbs. Each visit proposes from the gap's own factor, and then some random steps."""
+
+    def __init__(self, model: Factorisation, open_: np.ndarray) -> None:
+        self.model, self.colours = model, []
+        layout, device = model.layout, model.loc.device
+        parents, children = np.array(layout.structure.edges, dtype=np.int64).reshape(-1, 2).T
+        for colour in np.unique(layout.colours[open_]):
+            nodes = open_[layout.colours[open_] == colour]
+            owner = np.zeros(len(model), dtype=np.int64)
+            owner[nodes] = np.arange(len(nodes))
+            is_ours = np.isin(parents, nodes)
+            owner[children[is_ours]] = owner[parents[is_ours]]
+            terms = model.terms_of(nodes), model.terms_of(children[is_ours])
+            levels = index(layout.schema.array[nodes, None], device)
+            self.colours.append(_Colour(index(nodes, device), levels, *terms, index(owner, device)))
+
+    @torch.no_grad()
+    def sweep(self, values: Tensor, gaps: Tensor, context: Tensor | None, sharpness: float = 1.0) -> Tensor:
+        """New (variables, rows) values. The target is the density to the power `sharpness`."""
+        columns = pad(values, (0, 0, 0, 1))
+        for colour in self.colours:
+            (rows,) = gaps[colour.nodes].any(0).nonzero(as_tuple=True)
+            cost = sum(len(term.nodes) * term.factor.cost for term in colour.own + colour.below)
+            for span in spans(len(rows), max(256, (1 << 21) // cost)):
+                own = rows[span]
+                parts = columns[:, own], gaps[colour.nodes[:, None], own], None if context is None else context[:, own]
+                columns[colour.nodes[:, None], own] = self._visit(colour, *parts, sharpness)
+        return columns[:-1]
+
+    def _visit(
+        self, colour: _Colour, columns: Tensor, gaps: Tensor, context: Tensor | None, sharpness: float
+    ) -> Tensor:
+        def scores(values: Tensor) -> Tensor:
+            """The log-densities of the nodes themselves, and of their children."""
+            columns[colour.nodes] = values
+            result = values.new_zeros(2, *values.shape)
+            for total, terms in zip(result, (colour.own, colour.below), strict=True):
+                for term in terms:
+                    total.index_add_(0, colour.owner[term.nodes], term.factor.log_prob(*term.read(columns, context)))
+            return result
+
+        current = columns[colour.nodes]
+        held, proposal = scores(current), torch.empty_like(current)
+        for term in colour.own:
+            proposal[colour.owner[term.nodes]] = term.factor.sample(term.given(columns, context))
+        for walk in range(1 + _WALKS):
+            if walk:
+                uniform = torch.rand_like(current)
+                step = torch.randn_like(current) * (uniform * math.log(_SHORTEST_STEP)).exp() * (2 / sharpness**0.5)
+                proposal = torch.where(colour.levels > 0, (uniform * colour.levels).floor(), current + step)
+            offered = scores(proposal := torch.where(gaps, proposal, current))
+            own, below = offered - held
+            is_taken = torch.rand_like(own).log() < sharpness * (own + below) - (0 if walk else own)
+            is_taken |= held.sum(0) == -math.inf
+            current, held = torch.where(is_taken, proposal, current), torch.where(is_taken, offered, held)
+        return current

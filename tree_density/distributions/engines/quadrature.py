@@ -1,0 +1,305 @@
+"""Answers for any forest, by messages between the gaps on grids that adapt until they resolve them.
+
+The cells that are present cut a row into small trees of gaps. All such trees, of all the rows, make
+one forest. It is first solved on one grid for each variable, so that rows can share their links. Trees
+that those grids do not resolve are solved again, on grids of their own.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ...factors.warp_fitting import fit_warp
+from ...inference.grids import Grids, cell_edges, roughness
+from ...inference.levels import Levels, depths_and_roots
+from ...inference.states import StateForest, draw_states, exp_or_zero
+from ...tensors import index, seeded
+from ..factorisation import Factorisation
+from ..sampling import complete
+from .base import Atoms, Engine, Evidence, has_evidence_below
+from .cells import BLUR, CellFactors
+
+SIZES = (192, 160, 160, 160, 192, 256, 256, 384, 512, 768, 1024)
+"""The points of the shared grids, and then of each refinement."""
+_ROUGHNESS, _STRICT_ATTEMPTS = 0.003, 6
+_PILOT_DRAWS = 1024
+_LINK_CELLS = 1 << 24
+
+
+@dataclass
+class Gaps:
+    """Some whole trees of gaps, as increasing positions in the flattened evidence."""
+
+    engine: "QuadratureEngine"
+    evidence: Evidence
+    cells: Tensor
+
+    def __post_init__(self) -> None:
+        rows = self.evidence.rows
+        self.nodes, self.rows = self.cells // rows, self.cells % rows
+        self.contexts = self.rows // self.evidence.run
+        self.above = self.engine.parent[self.nodes] * rows + self.rows
+        place = torch.searchsorted(self.cells, self.above).clamp_(max=len(self.cells) - 1)
+        own = torch.arange(len(self.cells), device=self.cells.device)
+        self.parent = torch.where(self.cells[place] == self.above, place, own)
+        self.depth, self.root = depths_and_roots(self.parent)
+        self.is_discrete = self.engine.levels[self.nodes] > 0
+
+    @cached_property
+    def children(self) -> tuple[Tensor, Tensor]:
+        """Each child that is present: which gap is its parent, and its node."""
+        engine = self.engine
+        counts = engine.child_counts[self.nodes]
+        gap = torch.repeat_interleave(counts)
+        rank = torch.arange(len(gap), device=gap.device) - (counts.cumsum(0) - counts)[gap]
+        child = engine.children[engine.first_child[self.nodes[gap]] + rank]
+        is_present = ~self.evidence.values[child, self.rows[gap]].isnan()
+        return gap[is_present], child[is_present]
+
+    def forest(self, factors: CellFactors, grids: Grids, is_shared: bool, blur: bool = True) -> StateForest:
+        values, size = self.evidence.values, grids.points.shape[1]
+        unary = torch.zeros_like(grids.points)
+        (roots,) = (self.depth == 0).nonzero(as_tuple=True)
+        above = values.flatten()[self.above[roots]].nan_to_num()
+        unary[roots] = factors.log_masses(self.nodes[roots], self.contexts[roots], grids.select(roots), above, blur)
+        self.leak = (exp_or_zero(unary.detach()).sum(1) - 1).abs() * (self.depth == 0)
+        gap, child = self.children
+        points = values[child, self.rows[gap], None], grids.points[gap]
+        unary = unary.index_add(0, gap, factors.log_prob(child, self.contexts[gap], *points, self.nodes[gap]))
+
+        (linked,) = self.depth.nonzero(as_tuple=True)
+        kinds = self.nodes[linked] * self.evidence.rows + self.contexts[linked] if is_shared else linked
+        _, own_key, counts = kinds.unique_consecutive(return_inverse=True, return_counts=True)
+        first = linked[counts.cumsum(0) - counts]
+        link, state = (grids.log_weights[self.parent[first]] > -1e4).nonzero(as_tuple=True)
+        links = unary.new_zeros(len(first), size, size)
+        cell = first[link]
+        above = grids.points[self.parent[cell], state]
+        links[link, state] = factors.log_masses(self.nodes[cell], self.contexts[cell], grids.select(cell), above, blur)
+        key = torch.zeros_like(self.cells).index_copy(0, linked, own_key)
+        return StateForest(Levels(self.parent, self.depth), unary[:, :, None], links, key, by_products=is_shared)
+
+    @torch.no_grad()
+    def hidden_peaks(self, factors: CellFactors, grids: Grids) -> Tensor:
+        """1 where a child's likelihood peaks between two points. Its density need not show that, but its noise does."""
+        found = torch.zeros_like(grids.points)
+        gap, child = (part[self.engine.is_sharp[self.children[1]]] for part in self.children)
+        if len(gap):
+            value = self.evidence.values[child, self.rows[gap], None].expand(-1, found.shape[1])
+            with contextlib.suppress(NotImplementedError):  # a user's factor need not have a distribution function
+                at = child, self.contexts[gap], value, grids.points[gap]
+                noise = factors.apply(lambda factor, *at: factor.to_noise(*at), *at)
+                jumps = (noise[:, 1:] * noise[:, :-1] <= 0) & (noise.diff().abs() > 4)
+                found[:, 1:].index_add_(0, gap, jumps.double())
+        return found
+
+    def batches(self, chosen: Tensor, size: int) -> Iterator[Tensor]:
+        """The gaps in the mask `chosen`, in whole trees, and few enough for each to have a link of its own."""
+        load = torch.zeros_like(self.root).index_add_(0, self.root, torch.where(self.depth > 0, size, 8) * chosen)
+        batch = (load.cumsum(0) * size // _LINK_CELLS)[self.root]
+        return ((chosen & (batch == number)).nonzero()[:, 0] for number in batch[chosen].unique())
+
+
+@dataclass
+class Solution:
+    gaps: Gaps
+    grids: Grids
+    forest: StateForest
+    masses: Tensor
+    is_final: Tensor
+    """The gaps whose whole trees are resolved. The others come again in a later solution."""
+
+
+class QuadratureEngine(Engine):
+    """Sums and maxima over grids.
+
+    Args:
+        contexts: Some standardised (features, contexts), which the shared grids should suit.
+        share: The share of the cells that are gaps.
+    """
+
+    least_block, is_heavy = 1 << 22, True
+
+    def __init__(self, model: Factorisation, contexts: Tensor | None, share: float, is_coarse: bool = False) -> None:
+        super().__init__(model)
+        self.parent, depth = (index(part, model.loc.device) for part in model.layout.forest)
+        self.levels = index(model.layout.schema.array, model.loc.device)
+        (children,) = depth.nonzero(as_tuple=True)
+        self.children = children[self.parent[children].argsort(stable=True)]
+        self.child_counts = self.parent[children].bincount(minlength=len(model))
+        self.first_child = self.child_counts.cumsum(0) - self.child_counts
+        self.block_cells = self.least_block  # its levels are those of the gaps alone
+        self.contexts, self.share, self.is_coarse = contexts, share, is_coarse
+        self.sizes = [max(size // (3 if is_coarse else 1), 64) for size in SIZES]
+        self.size = max(self.sizes[0], *model.layout.schema.levels)
+        self.cost = int(len(model) * (1 + share * self.size))
+        self.context_cost = int(len(model) * share**2 * self.size**2) // 4
+
+    def coarse(self) -> "QuadratureEngine":
+        """A faster engine that only finds where the mass lies, and never gives up."""
+        return QuadratureEngine(self.model, self.contexts, self.share, is_coarse=True)
+
+    @cached_property
+    def _pilot(self) -> tuple[Tensor, Tensor]:
+        """(variables, draws) standardised rows, and a second draw of each cell given the same parent."""
+        model, context = self.model, None
+        with seeded(0, model.loc.device), torch.no_grad():
+            if self.contexts is not None:
+                chosen = torch.randint(self.contexts.shape[1], (_PILOT_DRAWS,), device=model.loc.device)
+                context = self.contexts[:, chosen]
+            rows = complete(model, model.loc.new_full((len(model), _PILOT_DRAWS), torch.nan), context)
+            few = pad(rows[:, :64], (0, 0, 0, 1)), None if context is None else context[:, :64]
+            again = torch.cat([term.factor.sample(term.given(*few)) for term in model.terms])
+            return rows, again[torch.cat([term.nodes for term in model.terms]).argsort()]
+
+    @cached_property
+    def is_sharp(self) -> Tensor:
+        """The continuous variables that a continuous parent often pins down more finely than a shared grid."""
+        rows, again = self._pilot
+        given_parent, overall = ((own - rows[:, :64]).abs().quantile(0.25, 1) for own in (again, rows[:, -64:]))
+        return (given_parent < 0.04 * overall) & (self.levels == 0) & (self.levels[self.parent] == 0)
+
+    def _shared_grids(self, nodes: Tensor) -> Grids:
+        """Even in normal scores across the bulk, and then reaching far into the tails."""
+        distinct, position = nodes.unique(return_inverse=True)
+        steps = torch.linspace(-1, 1, self.size + 2, dtype=torch.float64, device=nodes.device)
+        controls = (3.5 * steps + 3 * steps**3 + 45 * steps**31).repeat(len(distinct), 1)
+        if (is_continuous := self.levels[distinct] == 0).any():
+            curve = fit_warp(self._pilot[0][distinct[is_continuous]].double().nan_to_num())[0]
+            controls[is_continuous] = curve.values(controls[is_continuous])
+        return Grids.through(controls).with_codes(self.levels[distinct]).select(position)
+
+    def _solve(self, evidence: Evidence, is_needed: Tensor, peaks: Tensor | None = None) -> Iterator[Solution]:
+        """`peaks` is the most mass that one point may hold, for each variable, where sums alone are not the aim."""
+        (cells,) = (is_needed & evidence.values.isnan()).flatten().nonzero(as_tuple=True)
+        pending = [(Gaps(self, evidence, cells), self._shared_grids(cells // evidence.rows), 0)] if len(cells) else []
+        while pending:
+            gaps, grids, attempt = pending.pop()
+            # Refined grids can be finer than float32.
+            factors = CellFactors(
+                self.model, evidence.contexts, torch.float64 if attempt > 1 else evidence.values.dtype
+            )
+            forest = gaps.forest(factors, grids, is_shared=not attempt)
+            masses = forest.marginals()[:, :, 0]
+            own = masses.detach()
+            if attempt < _STRICT_ATTEMPTS:
+                own = own + gaps.hidden_peaks(factors, grids)
+            is_rough = self._is_rough(gaps, forest, own, attempt, peaks)
+            yield Solution(gaps, grids, forest, masses, ~is_rough)
+            if not is_rough.any():
+                continue
+            if attempt + 1 == len(SIZES):
+                node = int(gaps.nodes[is_rough][0])
+                raise ValueError(f"quadrature cannot resolve variable {node}; check the rows for extreme values")
+            size = max(self.sizes[attempt + 1], int(self.levels[gaps.nodes[is_rough]].max()))
+            for chosen in gaps.batches(is_rough, size):
+                finer = grids.select(chosen).refined(own[chosen], size).with_codes(self.levels[gaps.nodes[chosen]])
+                pending.append((Gaps(self, evidence, gaps.cells[chosen]), finer, attempt + 1))
+
+    def _is_rough(self, gaps: Gaps, forest: StateForest, masses: Tensor, attempt: int, peaks: Tensor | None) -> Tensor:
+        """Which gaps lie in trees that need finer grids."""
+        is_late, is_continuous = attempt >= _STRICT_ATTEMPTS, ~gaps.is_discrete
+        is_rough = ~((masses.sum(1) - 1).abs() < _ROUGHNESS)
+        if self.is_coarse:
+            is_rough = (is_rough | (masses.amax(1) > 0.35) & is_continuous) & (not is_late)
+        else:
+            doubt = (roughness(masses) + masses[:, 0] + masses[:, -1]) * is_continuous
+            is_rough |= doubt.maximum(_blur_error(gaps, forest, masses)) > _ROUGHNESS * (3 if is_late else 1)
+            if not attempt:  # shared grids cover everything, so a conditional that does not sum to 1 has a narrow peak
+                is_rough |= gaps.leak > _ROUGHNESS
+            if peaks is not None and not is_late:
+                is_rough |= (masses.amax(1) > peaks[gaps.nodes]) & is_continuous
+        trees = torch.zeros_like(is_rough).index_fill_(0, gaps.root[is_rough], True)
+        if attempt + 1 == len(SIZES):  # beside the score of a wild outlier, the error is nothing
+            terms = forest.log_terms()[:, 0].detach()
+            trees &= ~(torch.zeros_like(terms).index_add_(0, gaps.root, terms) < -1e3)
+        return trees[gaps.root]
+
+    def log_evidence(self, evidence: Evidence) -> Tensor:
+        is_present = ~evidence.values.isnan()
+        scores = self.model.node_log_probs(evidence.filled, evidence.context)
+        total = scores.where(is_present & is_present[self.parent], 0).sum(0).double()
+        for found in self._solve(evidence, has_evidence_below(self.model, is_present)):
+            total = total.index_add(0, found.gaps.rows[found.is_final], found.forest.log_terms()[found.is_final, 0])
+        return total
+
+    def marginals(self, evidence: Evidence, node: int | None) -> Iterator[Atoms]:
+        wanted = torch.full_like(self.parent, node is None, dtype=torch.bool)
+        wanted[node or 0] = True
+        is_needed = has_evidence_below(self.model, ~evidence.values.isnan() | wanted[:, None])
+        for found in self._solve(evidence, is_needed, None if node is None else torch.where(wanted, 0.05, 1.0)):
+            chosen = found.is_final & wanted[found.gaps.nodes]
+            yield Atoms(found.gaps.cells[chosen], found.grids.points[chosen], found.masses[chosen])
+
+    def sample(self, evidence: Evidence, count: int) -> Tensor:
+        rows = evidence.values.flatten()[:, None].repeat(1, count)
+        peaks = torch.full_like(self.parent, 0.13, dtype=torch.float64) if count > 64 else None
+        for found in self._solve(evidence, has_evidence_below(self.model, ~evidence.values.isnan()), peaks):
+            if found.is_final.any():
+                rows[found.gaps.cells[found.is_final]] = self._draw(found, count)[found.is_final].to(rows.dtype)
+        context = None if evidence.context is None else evidence.context.repeat_interleave(count, 1)
+        return complete(self.model, rows.view(len(self.model), -1), context).view(len(self.model), -1, count)
+
+    def _draw(self, found: Solution, count: int) -> Tensor:
+        """Draw a point of each grid, spread it over its cell, and mend the link that this blurs."""
+        gaps, points, forest = found.gaps, found.grids.points, found.forest
+        factors = CellFactors(self.model, gaps.evidence.contexts, gaps.evidence.values.dtype)
+        members = forest.levels.split(torch.arange(len(points), device=points.device))
+        edges = forest.levels.split(cell_edges(points))
+
+        def spread(level: int, states: Tensor) -> Tensor:
+            low, high = edges[level].gather(1, states), edges[level].gather(1, states + 1)
+            return torch.where(gaps.is_discrete[members[level], None], states, low.lerp(high, torch.rand_like(low)))
+
+        def receive(level: int, above: Tensor) -> Tensor:
+            (parent, parent_states), own, below = above.unbind(1), members[level], forest.below[level][:, :, 0]
+            states = draw_states(forest.given(level, forest.below, parent_states.long()[:, None]), 1)[:, 0, :, 0]
+            # One Metropolis step that proposes from the factor itself. Across a sharp link it always moves.
+            at = gaps.nodes[own], gaps.contexts[own], parent, parent
+            proposal = factors.apply(lambda factor, _, given: factor.sample(given), *at)
+            landing = torch.searchsorted(edges[level][:, 1:-1].contiguous(), proposal)
+            is_taken = torch.rand_like(proposal).log() < below.gather(1, landing) - below.gather(1, states)
+            return torch.stack([proposal.where(is_taken, spread(level, states)), landing.where(is_taken, states)], 1)
+
+        roots = draw_states(forest.below[0][:, :, 0], count)
+        return forest.levels.downward(torch.stack([spread(0, roots), roots], 1), receive)[:, 0]
+
+    def mode(self, evidence: Evidence) -> Tensor:
+        rows = evidence.values.flatten().double()
+        factors = CellFactors(self.model, evidence.contexts, torch.float64)
+        for found in self._solve(evidence, torch.ones_like(evidence.values, dtype=torch.bool)):
+            if found.is_final.any():
+                best = self._climb(found, factors)
+                rows = rows.index_copy(0, found.gaps.cells[found.is_final], best[found.is_final])
+        return rows.view_as(evidence.values)
+
+    def _climb(self, found: Solution, factors: CellFactors) -> Tensor:
+        """The best points of the grids, and then of ever smaller grids around them."""
+        gaps, forest, (points, log_weights) = found.gaps, found.forest, found.grids
+        is_continuous = ~gaps.is_discrete[:, None]
+        unary = forest.unary - (log_weights * is_continuous)[:, :, None]  # densities, not masses
+        state = StateForest(forest.levels, unary, forest.links, forest.key, by_products=False).mode()
+        best, step = points.gather(1, state), log_weights.gather(1, state).exp() * is_continuous
+        offsets = torch.linspace(-2, 2, max(9, int(self.levels[gaps.nodes].max()) | 1), dtype=best.dtype).to(best)
+        for _ in range(20):
+            local = Grids(best + step * offsets, best.new_zeros(len(best), len(offsets)))
+            local = local.with_codes(self.levels[gaps.nodes])
+            state = gaps.forest(factors, local, is_shared=False, blur=False).mode()
+            best = local.points.gather(1, state)
+            step = step * torch.where(offsets[state].abs() == 2, 1.0, 0.45)
+        return best[:, 0]
+
+
+def _blur_error(gaps: Gaps, forest: StateForest, masses: Tensor) -> Tensor:
+    """At each root: half the variance that its tree's blurred links add, relative to the posterior's."""
+    if not len(forest.links):
+        return torch.zeros_like(masses[:, 0])
+    is_blurred = forest.links.detach().amax(2) > math.log(0.45)
+    share = (masses[gaps.parent] * is_blurred[forest.key]).sum(1) * (gaps.depth > 0) * ~gaps.is_discrete
+    return torch.zeros_like(share).index_add_(0, gaps.root, share * masses.amax(1).square() * (math.pi * BLUR**2))

@@ -1,0 +1,146 @@
+"""Questions about rows with gaps, put to an engine in blocks that bound the memory."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ..inference.states import IMPOSSIBLE
+from ..tensors import per_chunk, spans
+from .engines.base import Engine, Evidence, recomputed
+from .engines.choice import choose_engine
+from .engines.importance import Tolerance
+from .factorisation import Factorisation
+from .transform import batch_shape
+
+
+class Query:
+    """Its results are in the data's units, with the batch flattened to one axis of rows."""
+
+    def __init__(self, model: Factorisation, x: Tensor, context: Tensor | None, tolerance: Tolerance | None) -> None:
+        self.model, self.x, self.tolerance = model, x, tolerance
+        self.shape, self.contexts, leading = batch_shape(x, context), None, 0
+        if context is not None:  # rows share their context along the trailing axes that it does not span
+            sizes = (1,) * (len(self.shape) + 1 - context.ndim) + context.shape[:-1]
+            leading = max((axis + 1 for axis, size in enumerate(sizes) if size != 1), default=0)
+            context = context.reshape(*sizes[:leading], context.shape[-1]).expand(*self.shape[:leading], -1)
+            self.contexts = model.context_columns(context.reshape(-1, context.shape[-1]))
+        counts = math.prod(self.shape[:leading]), math.prod(self.shape[leading:])
+        self.values = x.expand(*self.shape, -1).reshape(*counts, len(model))
+        self.loc, self.scale = model.loc[: len(model)], model.scale[: len(model)]
+
+    @cached_property
+    def engine(self) -> Engine:
+        gaps = self.x.isnan().reshape(-1, len(self.model))
+        return choose_engine(self.model, gaps, self.contexts, self.tolerance)
+
+    def blocks(self, draws: int = 1) -> Iterator[Evidence]:
+        """The rows in order."""
+        count, run, size = self.values.shape
+        cost, device = self.engine.cost * draws, self.loc.device
+        cells = self.engine.block_cells
+        for contexts in spans(count, per_chunk(run * cost + self.engine.context_cost, device, cells)):
+            for rows in spans(run, per_chunk(cost, device, cells)):
+                columns = self.model.columns(self.values[contexts, rows].reshape(-1, size))[:-1]
+                yield Evidence(columns, None if self.contexts is None else self.contexts[:, contexts])
+
+    def _each(self, answer: Callable[[Evidence], Tensor], shape: tuple[int, ...], draws: int = 1) -> Tensor:
+        """The blocks' answers, of which each is `shape` followed by its rows."""
+        if not self.shape.numel():
+            return self.loc.new_empty(*shape, 0)
+        is_large = self.shape.numel() * self.engine.cost > 1 << 19
+        parts = [recomputed(answer, block, if_=is_large and self.engine.is_heavy) for block in self.blocks(draws)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+    def log_evidence(self) -> Tensor:
+        def answer(evidence: Evidence) -> Tensor:
+            scores = self.engine.log_evidence(evidence)
+            gaps = evidence.values.isnan()
+            if len(self.model.layout.schema.continuous):
+                scores = scores - self.scale.log() @ (~gaps).to(self.scale.dtype)
+            return scores.masked_fill(scores < IMPOSSIBLE / 2, -math.inf).masked_fill(gaps.all(0), 0)
+
+        return self._each(answer, ()).to(self.loc.dtype)
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        """The (rows, variables) means and variances."""
+
+        def answer(evidence: Evidence) -> Tensor:
+            sums = evidence.values.new_zeros(3, evidence.values.numel(), dtype=torch.float64)
+            for cells, points, masses in self.engine.marginals(evidence, None):
+                points, masses = points.T.double(), masses.T.double()
+                weighted = masses * points
+                sums = sums.index_add(
+                    1, cells, torch.stack([masses.sum(0), weighted.sum(0), (weighted * points).sum(0)])
+                )
+            total, first, second = sums.view(3, *evidence.values.shape)
+            gaps = evidence.values.isnan()
+            mean, square = (part / total.where(gaps, 1) for part in (first, second))
+            return torch.stack([mean, (square - mean.square()).clamp(min=0) * gaps])
+
+        mean, variance = self._each(answer, (2, len(self.model)))
+        variance = variance.T * (self.scale * ~self.model.constant).double().square()
+        return self._rows(mean.T), variance.to(self.loc.dtype)
+
+    def probabilities(self, node: int | None) -> Tensor:
+        """(variables, levels, rows) for a discrete model, or (1, levels, rows) for one discrete variable."""
+        levels = self.model.layout.schema.levels
+        size, nodes = (max(levels), slice(None)) if node is None else (levels[node], slice(node, node + 1))
+
+        def answer(evidence: Evidence) -> Tensor:
+            values = evidence.values[nodes]
+            total = values.new_zeros(size, values.numel(), dtype=torch.float64)
+            for cells, points, masses in self.engine.marginals(evidence, node):
+                cells = cells - (node or 0) * evidence.rows
+                own = total.new_zeros(size, len(cells)).scatter_add(
+                    0, points.T.long().clamp(max=size - 1), masses.T.double()
+                )
+                total = total.index_add(1, cells, own)
+            codes = torch.arange(size, device=values.device)[:, None, None]
+            total = torch.where(values.isnan(), total.view(size, *values.shape), values == codes)
+            return (total / total.sum(0)).to(values.dtype).transpose(0, 1)
+
+        return self._each(answer, (len(levels[nodes]), size))
+
+    def atoms(self, node: int) -> tuple[Tensor, Tensor]:
+        """One continuous variable's marginal, as (rows, atoms) increasing points and their masses, in float64."""
+        found, start = [], 0
+        for evidence in self.blocks():
+            (known,) = (~evidence.values[node].isnan()).nonzero(as_tuple=True)
+            values = evidence.values[node, known].double()
+            found.append((start + known, values, torch.ones_like(values)))
+            for cells, points, masses in self.engine.marginals(evidence, node):
+                rows = (cells - node * evidence.rows)[:, None].expand_as(points)
+                is_kept = (masses > 0) & evidence.values[node].isnan()[rows]
+                found.append((start + rows[is_kept], points[is_kept].double(), masses[is_kept].double()))
+            start += evidence.rows
+        rows, points, masses = (torch.cat(part) for part in zip(*found, strict=True))
+        order = points.argsort()
+        order = order[rows[order].argsort(stable=True)]
+        counts = rows.bincount(minlength=start)[:, None]
+        steps = torch.arange(max(2, int(counts.max())), device=rows.device)
+        chosen = order[counts.cumsum(0) - counts + steps.minimum(counts - 1)]  # padding repeats the last point
+        masses = masses[chosen] * (steps < counts)
+        points = points[chosen] * self.scale[node] * ~self.model.constant[node] + self.loc[node]
+        return points, masses / masses.sum(1, keepdim=True)
+
+    def sample(self, count: int) -> Tensor:
+        """(count, rows, variables)."""
+        step, size = per_chunk(self.engine.cost, self.loc.device, self.engine.block_cells), len(self.model)
+
+        def draw(draws: int) -> Tensor:
+            return self._each(lambda block: self.engine.sample(block, draws).permute(2, 0, 1), (draws, size), draws)
+
+        parts = [self._rows(draw(span.stop - span.start).mT) for span in spans(count, step)]
+        return torch.cat([self.loc.new_empty(0, self.shape.numel(), size), *parts])
+
+    def mode(self) -> Tensor:
+        return self._rows(self._each(self.engine.mode, (len(self.model),)).T)
+
+    def _rows(self, standardised: Tensor) -> Tensor:
+        """(..., rows, variables) in the data's units, with the cells that were present exactly as they were."""
+        values = self.values.flatten(0, 1)
+        rows = torch.addcmul(self.loc, self.scale * ~self.model.constant, standardised)
+        return torch.where(values.isnan(), rows, values).to(self.loc.dtype)

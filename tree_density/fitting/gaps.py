@@ -1,0 +1,77 @@
+"""Fitting the factors to rows that have gaps."""
+
+from dataclasses import replace
+
+from ..distributions.table_form import holds_only_tables
+from ..information.counts import PairCounts
+from ..information.pairs import cautious_gains, charge_for
+from ..models.density import TreeDensity
+from ..rows import Rows
+from ..search.spanning import spanning_forest
+from ..structure import Structure
+from ..tensors import seeded
+from .completion import direct_query, from_model, from_own_columns
+from .expectation import maximise
+from .factors import Recipe, fit_factors
+
+_MAX_ROUNDS = 6
+_PROGRESS = 0.01  # nats a row, for each variable that has gaps
+_COPIES, _COPIED_CELLS = 4, 1 << 24
+
+
+def fit_model(
+    structure: Structure,
+    rows: Rows,
+    validation: Rows | None,
+    recipe: Recipe,
+    counts: PairCounts | None = None,
+    filled: Rows | None = None,
+) -> TreeDensity:
+    """Fit the factors to any rows. `filled` is a completion of them to start from, if there is one.
+
+    With gaps, each node is first fitted where its family is present. EM then brings in every other row:
+    exactly for tables and linear Gaussians, and otherwise on draws of the gaps.
+    """
+    if not rows.has_gaps and not (validation and validation.has_gaps):
+        return fit_factors(structure, rows, validation, recipe, counts)
+    with seeded(recipe.seed, rows.device):
+        if filled is None:
+            filled = (
+                completed(rows, recipe) if rows.has_gaps and structure.max_parents > 1 else from_own_columns(rows, rows)
+            )
+        held_out = validation and from_own_columns(validation, rows)
+        if not rows.has_gaps:
+            return fit_factors(structure, filled, held_out, replace(recipe, skips_imputed=True))
+        model = fit_factors(structure, filled, held_out, _first_round(recipe))
+        view = model.factorisation()
+        if (view.is_linear or holds_only_tables(view)) and direct_query(view, rows):
+            maximise(view, rows, recipe.smoothing)
+            return model
+        if not structure.edges:  # the cells present are all that there is to know
+            return model
+        copies = max(1, min(_COPIES, _COPIED_CELLS // rows.values.numel()))
+        for _ in range(_MAX_ROUNDS):
+            filled = from_model(view, rows, filled, copies)
+            if validation is not None and held_out is not None:
+                held_out = from_model(view, validation, held_out, 1) if validation.has_gaps else validation
+            model = fit_factors(structure, filled, held_out, recipe)
+            sample, earlier, view = filled.sample(8192), view, model.factorisation()
+            before, after = (own.log_prob(sample.values, sample.context) for own in (earlier, view))
+            if not (after - before).clamp(-20, 20).mean() > _PROGRESS * rows.summary.has_gaps.sum() or recipe.is_late:
+                break
+    return model
+
+
+def completed(rows: Rows, recipe: Recipe, training: Rows | None = None) -> Rows:
+    """`rows`, with their gaps drawn from a tree that is fitted to them, or to other `training` rows."""
+    training = training or rows
+    with seeded(recipe.seed, rows.device):
+        gains, _ = cautious_gains(training, recipe.estimator, charge_for("aic", training.count))
+        filled = from_own_columns(training, training)
+        tree = fit_factors(spanning_forest(gains, 0.0), filled, None, _first_round(recipe))
+        return from_model(tree.factorisation(), rows, filled, 1)
+
+
+def _first_round(recipe: Recipe) -> Recipe:
+    # Without smoothing, a table could rule out for ever what only the incomplete rows show.
+    return replace(recipe, skips_imputed=True, smoothing=recipe.smoothing or None)
