@@ -2,6 +2,8 @@
 
 import argparse
 import math
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -90,3 +92,10 @@ def planted_values(rows, size, links=("linear",)):
             value = LINKS[links[child % len(links)]](columns[parent], columns[child])
             columns[child] = (value - value.mean()) / value.std()
     return columns.T.contiguous(), {frozenset(edge) for edge in enumerate(parents) if edge[1] is not None}
+
+
+def added_megabytes(setup, job):
+    """What the statement `job` adds to the peak memory of a fresh process that has run `setup`."""
+    peak = "int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"  # Linux
+    script = f"import torch, tree_density as td\ntd.fit\n{setup}\nbefore = {peak}\n{job}\nprint({peak} - before)"
+    return int(subprocess.check_output([sys.executable, "-c", script])) // 1024

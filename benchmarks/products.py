@@ -1,13 +1,10 @@
 """Closed-form fits beside the bare matrix product that they need, and the memory that they add."""
 
-import multiprocessing
-import resource
-
 import torch
 
 import tree_density as td
 
-from .common import arguments, header, planted_codes, planted_values, row, timed
+from .common import added_megabytes, arguments, header, planted_codes, planted_values, row, timed
 
 
 def make(kind, rows, size):
@@ -28,20 +25,12 @@ def speed(options):
         row(kind, rows, size, fit, product, fit / product)
 
 
-def added_memory(kind, rows, size):
-    x = make(kind, 1000, size).repeat(rows // 1000, 1)
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    td.fit(x, factor="gaussian")
-    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1024
-
-
 def memory(options):
     """megabytes that a fit adds to the peak of a fresh process (Linux)"""
     header("levels", "variables", "20,000 rows", "200,000 rows")
-    # A server that has imported nothing: a child of this process would inherit its peak.
-    with multiprocessing.get_context("forkserver").Pool(1, maxtasksperchild=1) as pool:
-        for kind, size in (2, 1000), (2, 3000), (3, 1000), ("Gaussian", 1000):
-            row(kind, size, *(pool.apply(added_memory, (kind, rows, size)) for rows in (20_000, 200_000)))
+    for kind, size in (2, 1000), (2, 3000), (3, 1000), ("Gaussian", 1000):
+        setup = f"from benchmarks.products import make; x = make({kind!r}, 1000, {size}).repeat({{}}, 1)"
+        row(kind, size, *(added_megabytes(setup.format(times), "td.fit(x, factor='gaussian')") for times in (20, 200)))
 
 
 if __name__ == "__main__":

@@ -2,8 +2,6 @@
 
 import json
 import os
-import shutil
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,28 +10,17 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
-FORMAT = 1
+from .files import replacing
+
+FORMAT = 2
 _KEY = "tree_density"
 
 
 def write(path: str | os.PathLike[str], description: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
-    """Write beside `path` and then rename, so that no reader ever sees half a file."""
     metadata = {_KEY: json.dumps({"format": FORMAT, **description}, separators=(",", ":"))}
     data = safetensors.torch.save({name: tensor.contiguous() for name, tensor in tensors.items()}, metadata)
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot save to {path}: there is no folder {target.parent}")
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("xb") as file:
-            if target.exists():
-                shutil.copymode(target, partial)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, target)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as partial:
+        partial.write_bytes(data)
 
 
 def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -54,4 +41,6 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor
             f"{path} has format {description['format']}, from a later version of tree-density; "
             f"this one reads formats up to {FORMAT}, so upgrade it"
         )
+    if description["format"] == 1:
+        description |= {"components": 1, "discrete_factor": "table", "history": []}
     return description, tensors

@@ -3,13 +3,14 @@
 import math
 import operator
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 
 def as_tensor(data: Any, name: str) -> Tensor:
@@ -61,6 +62,13 @@ def per_chunk(cost: int, device: torch.device, cells: int = 1 << 19, least: int 
 def spans(length: int, step: int) -> list[slice]:
     """Consecutive slices of at most `step` that cover `range(length)`."""
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
+
+
+def recomputed(function: Callable[..., Any], *arguments: Any, if_: bool = True) -> Any:
+    """Call `function`, and have the backward pass call it again instead of keeping its work."""
+    if if_ and torch.is_grad_enabled():
+        return checkpoint(function, *arguments, use_reentrant=False)
+    return function(*arguments)
 
 
 @contextmanager

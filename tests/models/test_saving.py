@@ -36,7 +36,7 @@ def test_names_and_the_random_stream_survive_loading(tmp_path):
         (lambda data: data[:20], "truncated"),
         (lambda data: b"", "truncated"),
         (lambda data: pickle.dumps(print), "not a model file"),
-        (lambda data: data.replace(b'format\\":1', b'format\\":9'), "format 9, from a later version"),
+        (lambda data: data.replace(b'format\\":2', b'format\\":9'), "format 9, from a later version"),
         (lambda data: data.replace(b"[[],[0],[1]]", b"[[],[0],[0]]"), "damaged"),
         (lambda data: safetensors.torch.save({"a": torch.zeros(1)}), "not a tree_density model"),
     ],

@@ -1,16 +1,18 @@
 """A model's tensors at one moment, and how rows of data reach its factors."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..factors.base import Factor, Given
 from ..factors.gaussian import LinearGaussian
-from ..tensors import index, per_chunk
+from ..inference.states import draw_states
+from ..tensors import index, per_chunk, recomputed
 from .layout import Layout
 
 
@@ -23,17 +25,23 @@ class Term(NamedTuple):
     """(nodes, slots): the continuous parents, then the discrete ones."""
     slots: int
     """How many of the slots are for continuous parents."""
+    is_mixed: bool = False
+    """Whether the last feature of the context is a mixture's component."""
 
     def given(self, columns: Tensor, context: Tensor | None) -> Given:
         """Gather the parents from (variables, rows) `columns`, and add the (features, rows) `context`."""
+        parents = columns.index_select(0, self.parents.flatten()).view(*self.parents.shape, columns.shape[1])
+        return self.assemble(parents, None if context is None else context[None])
 
-        def gather(parents: Tensor) -> Tensor:
-            return columns.index_select(0, parents.flatten()).view(*parents.shape, columns.shape[1])
-
-        inputs = gather(self.parents[:, : self.slots])
+    def assemble(self, parents: Tensor, context: Tensor | None) -> Given:
+        """From (nodes, slots, rows) parents, and a context that broadcasts to (nodes, features, rows)."""
+        inputs, codes = parents[:, : self.slots], parents[:, self.slots :]
         if context is not None:
-            inputs = torch.cat([inputs, context.expand(len(inputs), -1, -1)], 1)
-        return Given(inputs, gather(self.parents[:, self.slots :]))
+            context = context.expand(len(parents), -1, parents.shape[2])
+            if self.is_mixed:
+                codes, context = torch.cat([codes, context[:, -1:]], 1), context[:, :-1]
+            inputs = torch.cat([inputs, context], 1) if context.shape[1] else inputs
+        return Given(inputs, codes)
 
     def read(self, columns: Tensor, context: Tensor | None) -> tuple[Tensor, Given]:
         return columns.index_select(0, self.nodes), self.given(columns, context)
@@ -43,11 +51,11 @@ class Term(NamedTuple):
         tensors = {name: tensor.index_select(0, places) for name, tensor in self.factor.tensors().items()}
         if dtype is not None:
             tensors = {name: own.to(dtype) if own.is_floating_point() else own for name, own in tensors.items()}
-        return Term(self.factor.view(tensors), self.nodes[places], self.parents[places], self.slots)
+        return Term(self.factor.view(tensors), self.nodes[places], self.parents[places], *self[3:])
 
     def split(self, sizes: list[int]) -> list["Term"]:
         parts = self.factor.split(sizes), self.nodes.split(sizes), self.parents.split(sizes)
-        return [Term(*part, self.slots) for part in zip(*parts, strict=True)]
+        return [Term(*part, *self[3:]) for part in zip(*parts, strict=True)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +70,8 @@ class Factorisation:
     """Likewise, and 1 for a discrete variable."""
     constant: Tensor
     """(variables,): the continuous columns that never varied in training."""
+    log_weights: Tensor | None = None
+    """(components,), for a mixture whose component is hidden. Where it is known, it ends the context."""
 
     def __len__(self) -> int:
         return len(self.constant)
@@ -69,7 +79,12 @@ class Factorisation:
     @property
     def is_linear(self) -> bool:
         """Whether the variables are jointly Gaussian."""
-        return all(type(term.factor) is LinearGaussian for term in self.terms)
+        return self.log_weights is None and all(type(term.factor) is LinearGaussian for term in self.terms)
+
+    @property
+    def labelled(self) -> "Factorisation":
+        """The same factors, with the component known."""
+        return replace(self, log_weights=None)
 
     def terms_of(self, nodes: np.ndarray) -> list[Term]:
         """The terms, cut down to `nodes`."""
@@ -94,7 +109,9 @@ class Factorisation:
     def context_columns(self, context: Tensor | None) -> Tensor | None:
         if context is None:
             return None
-        return ((context - self.loc[len(self) :]) / self.scale[len(self) :]).to(self.loc.dtype).T.contiguous()
+        label = 0, context.shape[1] - self.layout.context_size
+        loc, scale = pad(self.loc[len(self) :], label), pad(self.scale[len(self) :], label, value=1.0)
+        return ((context - loc) / scale).to(self.loc.dtype).T.contiguous()
 
     def rows(self, columns: Tensor) -> Tensor:
         """The inverse of `columns`, without its row of zeros."""
@@ -107,6 +124,11 @@ class Factorisation:
         cost = sum(len(term.nodes) * (term.factor.cost + term.parents.shape[1]) for term in self.terms)
         cost += len(self) * self.layout.context_size
         parameters = sum(tensor.numel() for term in self.terms for tensor in term.factor.parameters())
+        if self.log_weights is not None:  # few enough for the components' scores, and enough for their products
+            return min(
+                per_chunk(len(self.log_weights), self.loc.device, 1 << 19, least=256),
+                per_chunk(cost, self.loc.device, 1 << 22, least=256),
+            )
         return per_chunk(cost, self.loc.device, max(cells, 4 * parameters), least=64)
 
     def chunks(self, x: Tensor, context: Tensor | None) -> list[tuple[Tensor, Tensor | None]]:
@@ -115,11 +137,38 @@ class Factorisation:
 
     def log_prob(self, x: Tensor, context: Tensor | None) -> Tensor:
         """The log-density of each row of a matrix."""
-        scores = []
-        for rows, features in self.chunks(x, context):
+        is_hidden = self.log_weights is not None
+
+        def score(rows: Tensor, features: Tensor | None) -> Tensor:
             data = self.columns(rows), self.context_columns(features)
-            scores.append(torch.stack([term.factor.log_prob(*term.read(*data)).sum(0) for term in self.terms]).sum(0))
+            if is_hidden:
+                return self.log_joint(*data).logsumexp(0)
+            return torch.stack([term.factor.log_prob(*term.read(*data)).sum(0) for term in self.terms]).sum(0)
+
+        is_large = is_hidden and x.numel() * self.layout.components > 1 << 22
+        scores = [recomputed(score, *chunk, if_=is_large) for chunk in self.chunks(x, context)]
         return torch.cat(scores) - self.scale[: len(self)].log().sum()
+
+    def log_joint(self, columns: Tensor, context: Tensor | None) -> Tensor:
+        """(components, rows): the log-density of each component together with each standardised row."""
+        assert self.log_weights is not None
+        total, parts = self.log_weights[:, None], []
+        context = columns[-1:] if context is None else pad(context, (0, 0, 0, 1))
+        if not columns.shape[1]:
+            return total[:, :0]
+        for data in zip(columns.split(step := self.chunk_rows(), 1), context.split(step, 1), strict=True):
+            scores = (term.factor.log_prob_by_component(*term.read(*data), len(total)) for term in self.terms)
+            parts.append(sum(scores, total))
+        return torch.cat(parts, 1)
+
+    def with_component(self, context: Tensor | None, labels: Tensor) -> Tensor:
+        """Context columns, followed by the (rows,) components."""
+        labels = labels.to(self.loc.dtype)[None]
+        return labels if context is None else torch.cat([context, labels])
+
+    def draw_components(self, count: int) -> Tensor:
+        assert self.log_weights is not None
+        return draw_states(self.log_weights.detach(), count)
 
     def node_log_probs(self, columns: Tensor, context: Tensor | None) -> Tensor:
         """(variables, rows): each standardised cell's log-density given its parents."""

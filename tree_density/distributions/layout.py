@@ -41,6 +41,7 @@ class Layout:
     groups: list[np.ndarray]
     parents: list[np.ndarray]
     """For each group, (nodes, slots): continuous parents, then discrete ones. An empty slot holds d."""
+    components: int = 1
 
     @cached_property
     def homes(self) -> tuple[np.ndarray, np.ndarray]:

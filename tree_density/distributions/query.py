@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..inference.states import IMPOSSIBLE
-from ..tensors import per_chunk, spans
-from .engines.base import Engine, Evidence, recomputed
+from ..tensors import index, per_chunk, recomputed, spans
+from .engines.base import Engine, Evidence
 from .engines.choice import choose_engine
 from .engines.importance import Tolerance
 from .factorisation import Factorisation
@@ -64,45 +64,59 @@ class Query:
 
         return self._each(answer, ()).to(self.loc.dtype)
 
-    def moments(self) -> tuple[Tensor, Tensor]:
-        """The (rows, variables) means and variances."""
+    def log_joint(self) -> Tensor:
+        """(components, rows), up to a constant for each row."""
+        return self._each(self.engine.log_joint, (self.model.layout.components,)).to(self.loc.dtype)
 
-        def answer(evidence: Evidence) -> Tensor:
-            sums = evidence.values.new_zeros(3, evidence.values.numel(), dtype=torch.float64)
-            for cells, points, masses in self.engine.marginals(evidence, None):
-                points, masses = points.T.double(), masses.T.double()
+    def _tallies(self, evidence: Evidence, node: int | None, size: int, with_moments: bool) -> tuple[Tensor, Tensor]:
+        """One pass over the atoms of a block, for one variable or for all.
+
+        It gives the (2, variables, rows) means and variances, and the (size, variables, rows) probabilities.
+        """
+        values = evidence.values if node is None else evidence.values[node, None]
+        sums, shares = (
+            values.new_zeros(count, values.numel(), dtype=torch.float64) for count in (3 * with_moments, size)
+        )
+        for cells, points, masses in self.engine.marginals(evidence, node):
+            cells, points, masses = cells - (node or 0) * evidence.rows, points.T.double(), masses.T.double()
+            if with_moments:
                 weighted = masses * points
                 sums = sums.index_add(
                     1, cells, torch.stack([masses.sum(0), weighted.sum(0), (weighted * points).sum(0)])
                 )
-            total, first, second = sums.view(3, *evidence.values.shape)
-            gaps = evidence.values.isnan()
-            mean, square = (part / total.where(gaps, 1) for part in (first, second))
-            return torch.stack([mean, (square - mean.square()).clamp(min=0) * gaps])
+            if size:
+                own = shares.new_zeros(size, len(cells)).scatter_add(0, points.clamp(0, size - 1).long(), masses)
+                shares = shares.index_add(1, cells, own)
+        gaps, codes = values.isnan(), torch.arange(size, device=values.device)[:, None, None]
+        if with_moments:
+            mean, square = sums[1:].view(2, *values.shape) / sums[0].view_as(values).where(gaps, 1)
+            sums = torch.stack([mean, (square - mean.square()).clamp(min=0) * gaps])
+        shares = torch.where(gaps, shares.view(size, *values.shape), values == codes)
+        return sums, shares / shares.sum(0)
 
-        mean, variance = self._each(answer, (2, len(self.model)))
+    def moments(self) -> tuple[Tensor, Tensor]:
+        """The (rows, variables) means and variances."""
+        mean, variance = self._each(lambda block: self._tallies(block, None, 0, True)[0], (2, len(self.model)))
         variance = variance.T * (self.scale * ~self.model.constant).double().square()
         return self._rows(mean.T), variance.to(self.loc.dtype)
 
     def probabilities(self, node: int | None) -> Tensor:
         """(variables, levels, rows) for a discrete model, or (1, levels, rows) for one discrete variable."""
         levels = self.model.layout.schema.levels
-        size, nodes = (max(levels), slice(None)) if node is None else (levels[node], slice(node, node + 1))
+        size, count = (max(levels), len(levels)) if node is None else (levels[node], 1)
+        shares = self._each(lambda block: self._tallies(block, node, size, False)[1].to(self.loc.dtype), (size, count))
+        return shares.transpose(0, 1)
+
+    def best_values(self) -> Tensor:
+        """(rows, variables): each discrete gap's most probable level, and each continuous one's mean."""
+        levels = index(self.model.layout.schema.array, self.loc.device)[:, None]
+        size = max(1, *self.model.layout.schema.levels)
 
         def answer(evidence: Evidence) -> Tensor:
-            values = evidence.values[nodes]
-            total = values.new_zeros(size, values.numel(), dtype=torch.float64)
-            for cells, points, masses in self.engine.marginals(evidence, node):
-                cells = cells - (node or 0) * evidence.rows
-                own = total.new_zeros(size, len(cells)).scatter_add(
-                    0, points.T.long().clamp(max=size - 1), masses.T.double()
-                )
-                total = total.index_add(1, cells, own)
-            codes = torch.arange(size, device=values.device)[:, None, None]
-            total = torch.where(values.isnan(), total.view(size, *values.shape), values == codes)
-            return (total / total.sum(0)).to(values.dtype).transpose(0, 1)
+            (mean, _), shares = self._tallies(evidence, None, size, True)
+            return torch.where(levels > 0, shares.argmax(0), mean)
 
-        return self._each(answer, (len(levels[nodes]), size))
+        return self._rows(self._each(answer, (len(levels),), 1 + size // 32).T)
 
     def atoms(self, node: int) -> tuple[Tensor, Tensor]:
         """One continuous variable's marginal, as (rows, atoms) increasing points and their masses, in float64."""

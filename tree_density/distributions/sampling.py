@@ -23,6 +23,9 @@ def draw(model: Factorisation, count: int, context: Tensor | None, noise: Tensor
     """`count` rows: the image of the (rows, variables) `noise` if it is given, and otherwise random."""
     if not count:
         return model.loc.new_empty(0, len(model))
+    if model.log_weights is not None:
+        labels = model.draw_components(count)[:, None]
+        context, model = labels if context is None else torch.cat([context, labels], 1), model.labelled
     sweep, step = _choose_sweep(model, count)
     parts = spans(count, step)
     noises = [None] * len(parts) if noise is None else noise.T.split(step, 1)
@@ -43,7 +46,7 @@ def _choose_sweep(model: Factorisation, count: int) -> tuple[Sweep, int]:
     """The fastest sweep, and how many rows to give it at a time."""
     structure, device = model.layout.structure, model.loc.device
     factor, depth = model.terms[0].factor, max(structure.depths)
-    if len(model.terms) == 1 and structure.max_parents == 1:
+    if len(model.terms) == 1 and structure.max_parents == 1 and model.layout.components == 1:
         if type(factor) is LinearGaussian:
             return _affine(model, factor), per_chunk(len(model), device, least=16)
         if type(factor) is Table and depth > 4:

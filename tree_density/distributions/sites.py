@@ -21,11 +21,13 @@ def sample_sites(model: Factorisation, context: Tensor | None, names: Sequence[s
     if not len(names) == len(set(names)) == size:
         raise ValueError(f"names must be {size} different strings, one for each variable")
     terms = model.node_terms()
-    features = [] if context is None else list(((context - model.loc[size:]) / model.scale[size:]).unbind(-1))
+    columns = model.context_columns(None if context is None else context.reshape(-1, context.shape[-1]))
+    features = [] if context is None or columns is None else list(columns.view(-1, *context.shape[:-1]))
+    label = [features.pop()] if model.layout.components > 1 else []
     values, standardised = {}, {size: model.loc.new_zeros(())}
     for node in structure.order:
         term, read = terms[node], [standardised[parent] for parent in model.layout.slots_of(node)]
-        conditional = _Conditional(model, node, term, [*read[: term.slots], *features], read[term.slots :])
+        conditional = _Conditional(model, node, term, [*read[: term.slots], *features], read[term.slots :] + label)
         site = conditional.categorical() if model.layout.schema.levels[node] else conditional
         value = pyro.sample(names[node], site)
         values[node] = torch.as_tensor(value, dtype=model.loc.dtype, device=model.loc.device)

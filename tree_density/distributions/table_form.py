@@ -163,7 +163,7 @@ class ForestForm(TableForm):
 
 
 def holds_only_tables(model: Factorisation) -> bool:
-    return all(type(term.factor) is Table for term in model.terms)
+    return model.layout.components == 1 and all(type(term.factor) is Table for term in model.terms)
 
 
 def table_form(model: Factorisation) -> TableForm | None:
@@ -174,7 +174,8 @@ def table_form(model: Factorisation) -> TableForm | None:
 
 def joint_table(model: Factorisation) -> JointTable | None:
     levels = model.layout.schema.levels
-    if model.layout.context_size or not 0 < math.prod(levels) <= MAX_JOINT:
+    has_context = model.layout.context_size or (model.layout.components > 1 and model.log_weights is None)
+    if has_context or not 0 < math.prod(levels) <= MAX_JOINT:
         return None
     uniform = JointTable(model.loc.new_ones(levels))
     return JointTable(torch.cat([model.log_prob(rows, None) for rows, _ in uniform.chunks()]).exp().view(levels))

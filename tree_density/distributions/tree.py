@@ -6,15 +6,16 @@ from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any, ClassVar
 
+import pyro
 import pyro.distributions as dist
 import torch
 from pyro.util import ignore_jit_warnings
 from torch import Tensor
 from torch.distributions import constraints
 
-from ..schema import Summary
+from ..schema import Schema, Summary
 from ..structure import Structure
-from ..tensors import as_tensor, whole_number
+from ..tensors import as_tensor, recomputed, whole_number
 from .conditioned import ConditionedDistribution
 from .engines.importance import Tolerance
 from .estimates import settle
@@ -41,7 +42,7 @@ class TreeDistribution(dist.TorchDistribution):
         self, factorisation: Factorisation, context: Tensor | None = None, validate_args: bool | None = None
     ) -> None:
         self.factorisation, self.context = factorisation, context
-        self.has_rsample = not len(factorisation.layout.schema.discrete)
+        self.has_rsample = not len(factorisation.layout.schema.discrete) and factorisation.log_weights is None
         batch_shape = torch.Size() if context is None else context.shape[:-1]
         super().__init__(batch_shape, torch.Size([len(factorisation)]), validate_args=validate_args)
 
@@ -95,6 +96,36 @@ class TreeDistribution(dist.TorchDistribution):
     def condition(self, x: Any) -> ConditionedDistribution:
         """The distribution of whole rows, given the cells of `x` that are not NaN. It is batched like `x`."""
         return ConditionedDistribution(self, self.rows(x)[0]).checked()
+
+    def component_probabilities(self, x: Any) -> Tensor:
+        """(..., components): each row's posterior over a mixture's components. The rows may have gaps."""
+        model, (x, has_gaps) = self.factorisation, self.rows(x)
+        if has_gaps or model.log_weights is None:
+            query = self.condition(x).query
+            joint = model.loc.new_zeros(1, query.shape.numel()) if model.log_weights is None else query.log_joint()
+            return joint.T.softmax(1).view(*query.shape, len(joint))
+        shape, rows, context = flatten(x, self.context)
+
+        def posterior(own: Tensor, features: Tensor | None) -> Tensor:
+            return model.log_joint(model.columns(own), model.context_columns(features)).T.softmax(1)
+
+        chunks = model.chunks(rows, context)
+        parts = [recomputed(posterior, *chunk, if_=len(chunks) > 4) for chunk in chunks]
+        return torch.cat(parts).view(*shape, model.layout.components)
+
+    def component(self, number: Any) -> "TreeDistribution":
+        """A mixture's component as a distribution of its own. A tensor of numbers gives a batch."""
+        model = self.factorisation
+        labels = as_tensor(number, "the component").to(model.loc.device)[..., None]
+        if not Schema((model.layout.components,)).is_valid(labels).all():
+            raise ValueError(f"a component must be a whole number from 0 to {model.layout.components - 1}")
+        if model.log_weights is None:
+            return self
+        shape, labels, context = flatten(labels.to(model.loc.dtype), self.context)
+        context = labels if context is None else torch.cat([context, labels], 1)
+        new = TreeDistribution(model.labelled, context.view(*shape, -1))
+        new.tolerance = self.tolerance
+        return new
 
     def with_tolerance(
         self, error: float, *, max_draws: int = 1 << 22, report: Callable[[float], None] | None = None
@@ -163,8 +194,8 @@ class TreeDistribution(dist.TorchDistribution):
     @property
     def transform(self) -> TreeTransform:
         """The bijection from `base_dist` to this distribution. Every variable must be continuous."""
-        if len(self.factorisation.layout.schema.discrete):
-            raise NotImplementedError("discrete variables cannot be reparameterised; use sample()")
+        if len(self.factorisation.layout.schema.discrete) or self.factorisation.log_weights is not None:
+            raise NotImplementedError("discrete variables and mixtures cannot be reparameterised; use sample()")
         return TreeTransform(self.factorisation, self.context)
 
     @property
@@ -176,5 +207,8 @@ class TreeDistribution(dist.TorchDistribution):
         """Draw a row with one `pyro.sample` site for each variable, by default `x0`, `x1` and so on.
 
         Then `poutine.condition`, `poutine.do`, enumeration and `render_model` act on single variables.
+        A mixture has one more site, `component`.
         """
+        if (log_weights := self.factorisation.log_weights) is not None:
+            return self.component(pyro.sample("component", dist.Categorical(logits=log_weights))).sample_sites(names)
         return sample_sites(self.factorisation, self.context, names)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from ..tensors import per_chunk
+
 SMALLEST_SCALE = 1e-6
 """Of a standardised variable given its parents. It keeps constants and exact relations finite."""
 
@@ -25,6 +27,8 @@ class Shape:
     """(nodes, slots for discrete parents): each parent's number of levels, and 1 in an empty slot."""
     levels: Tensor
     """(nodes,): each node's own number of levels, and 0 if it is continuous."""
+    components: int = 1
+    """In a mixture, the component is one more discrete parent of every node, in the last slot."""
 
 
 class Given(NamedTuple):
@@ -81,6 +85,17 @@ class Factor(nn.Module):
     def prepared_log_prob(self, *prepared: Tensor) -> Tensor:
         """`log_prob`, from the result of `prepare`."""
         return self.log_prob(prepared[0], Given(*prepared[1:]))
+
+    def log_prob_by_component(self, value: Tensor, given: Given, components: int) -> Tensor:
+        """(components, rows): the sum of `log_prob` over the nodes, with each code in turn in the last slot."""
+        nodes, rows = value.shape
+        labels = torch.arange(components, dtype=value.dtype, device=value.device)
+        parts = []
+        for own in labels.split(per_chunk(value.numel() * self.cost, value.device, 1 << 20)):
+            inputs, codes = (part.repeat(1, 1, len(own)) for part in given)
+            codes = torch.cat([codes[:, :-1], own.repeat_interleave(rows).expand(nodes, 1, -1)], 1)
+            parts.append(self.log_prob(value.repeat(1, len(own)), Given(inputs, codes)).sum(0).view(-1, rows))
+        return torch.cat(parts)
 
     def sample(self, given: Given) -> Tensor:
         """A (nodes, rows) draw, which need not be differentiable."""

@@ -57,6 +57,7 @@ def regress(moments: Tensor, shrink: bool) -> tuple[Tensor, Tensor]:
     kept = present * spectrum / (spectrum + ridges)
     variance = (covariance[:, -1, -1] - (along.square() / spectrum * kept * (2 - kept)).sum(2)).clamp(min=0)
     if shrink:
+        count = count.clamp(min=1)
         spare = count - 1 - kept.sum(2)
         variance = variance * count * (count - 1) / spare.square().clamp(min=1e-9)
         variance = variance.where(spare >= (count - 1) / 4, torch.inf)  # too near to interpolation to judge

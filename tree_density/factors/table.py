@@ -7,6 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 from torch.distributions import Categorical
+from torch.nn.functional import embedding_bag, pad
 
 from ..tensors import per_chunk
 from .base import Batch, Factor, Given, Shape
@@ -59,6 +60,15 @@ class Table(Factor):
 
     def log_prob(self, value: Tensor, given: Given) -> Tensor:
         return self.log_tables.flatten(1).gather(1, self.cells(value, given))
+
+    def log_prob_by_component(self, value: Tensor, given: Given, components: int) -> Tensor:
+        """The sum of one row of the tables for each node, which is a sparse matrix product."""
+        nodes, rows, size = self.logits.shape
+        tables = self.log_tables.view(nodes, rows // components, components, size).mT.flatten(0, 2)
+        cells = self.cells(value, given._replace(codes=pad(given.codes[:, :-1], (0, 0, 0, 1))))
+        cells = cells // (components * size) * size + cells % size
+        starts = torch.arange(nodes, device=value.device) * (len(tables) // nodes)
+        return embedding_bag(cells.T + starts, tables, mode="sum").T
 
     def sample(self, given: Given) -> Tensor:
         size = self.logits.shape[2]

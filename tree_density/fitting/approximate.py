@@ -18,7 +18,8 @@ from ..schema import Discrete
 from ..search.constraints import Constraints
 from ..structure import Structure, as_structure
 from ..tensors import own_precision, seeded, whole_number
-from .fit import check_search, fit_rows, make_recipe
+from .fit import check_search, make_recipe
+from .mixtures import Request, fit_request
 from .projection import exact_problem, project_form
 from .selection import LADDER
 from .training import Training
@@ -85,9 +86,13 @@ def approximate(
             return replace(rows, values=values[valid[torch.arange(rows_wanted, device=rows.device) % len(valid)]])
 
         with own_precision(rows.device):
-            return fit_rows(
-                rows, validation, replace(recipe, source=draw), structure, max_parents, penalty, constraints
+            request = Request(
+                None if structure is None else as_structure(structure, len(rows.schema)),
+                max_parents,
+                penalty,
+                constraints,
             )
+            return fit_request(rows, validation, replace(recipe, source=draw), request)
 
 
 def project(g: Any, structure: Any) -> TreeDistribution:

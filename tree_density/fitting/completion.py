@@ -33,6 +33,8 @@ def from_own_columns(rows: Rows, donors: Rows) -> Rows:
 
 def direct_query(model: Factorisation, rows: Rows) -> Query | None:
     """A query about `rows`, if one can be answered cheaply and without a Markov chain."""
+    if model.log_weights is not None:
+        return None
     query = Query(model, rows.values, rows.context, None)
     engine = query.engine
     if isinstance(engine, QuadratureEngine):  # training needs its draws only roughly

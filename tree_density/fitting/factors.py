@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch.nn.functional import pad
@@ -23,7 +24,7 @@ from ..structure import Structure
 from ..tensors import per_chunk, seeded, spans
 from .availability import needed_cells, start_on_usable_rows, usable_rows
 from .preparation import MAX_HELD_OUT, grid_steps, hold_out, set_units
-from .training import Columns, Source, Task, Training, train
+from .training import Columns, History, Source, Task, Training, train
 
 _START_ROWS = 32_768
 _FEWEST_TO_TRAIN = 20
@@ -42,6 +43,9 @@ class Recipe:
     """Gives fresh rows to train on, in place of the stored ones."""
     skips_imputed: bool = False
     """Whether each node sees only the rows that show its family."""
+    components: int = 1
+    """With more than one, the last column of the rows' context is each row's component."""
+    discrete_factor: Literal["table", "logistic"] = "table"
 
     @property
     def estimator(self) -> Estimator:
@@ -52,17 +56,35 @@ class Recipe:
         return self.training.max_seconds is not None and time.monotonic() > self.began + self.training.max_seconds
 
 
+def blank_model(
+    structure: Structure,
+    rows: Rows,
+    recipe: Recipe,
+    components: int,
+    discrete_factor: Literal["table", "logistic"],
+    labels: int = 0,
+) -> TreeDensity:
+    """An untrained model in the units of `rows`, whose context ends in that many columns of `labels`."""
+    with torch.device("cpu"):
+        model = TreeDensity(
+            structure,
+            factor=recipe.family,
+            discrete=rows.schema,
+            context_size=0 if rows.context is None else rows.context.shape[1] - labels,
+            components=components,
+            discrete_factor=discrete_factor,
+        )
+    set_units(model.to(rows.device, rows.dtype), rows)
+    return model
+
+
 def fit_factors(
     structure: Structure, rows: Rows, validation: Rows | None, recipe: Recipe, counts: PairCounts | None = None
 ) -> TreeDensity:
     """Solve the factors that have a closed form, and train the rest. `counts` saves a pass over the rows."""
-    device = rows.device
-    with seeded(recipe.seed, device):
-        context_size = 0 if rows.context is None else rows.context.shape[1]
-        with torch.device("cpu"):
-            model = TreeDensity(structure, factor=recipe.family, discrete=rows.schema, context_size=context_size)
-        set_units(model.to(device, rows.dtype), rows)
-        view = model.factorisation()
+    with seeded(recipe.seed, rows.device):
+        model = blank_model(structure, rows, recipe, recipe.components, recipe.discrete_factor, recipe.components > 1)
+        view = model.factorisation().labelled
         trained = []
         for term in view.terms:
             factor = term.factor
@@ -74,7 +96,7 @@ def fit_factors(
             else:
                 trained.append(term)
         if trained:
-            _start_and_train(view, trained, rows, validation, recipe)
+            model.history = _start_and_train(view, trained, rows, validation, recipe)
     return model
 
 
@@ -114,7 +136,7 @@ def _columns(view: Factorisation, rows: Rows) -> Columns:
 
 def _start_and_train(
     view: Factorisation, terms: list[Term], rows: Rows, validation: Rows | None, recipe: Recipe
-) -> None:
+) -> History:
     sample = _columns(view, rows.sample(min(_START_ROWS, max(4096, (1 << 26) // len(view)))))
     shown = sample.values if sample.is_present is None else sample.values.where(sample.is_present, torch.nan)
     parts = shown.split(per_chunk(sample.values.shape[1], rows.device))
@@ -131,8 +153,8 @@ def _start_and_train(
         for term in whole.split([block.stop - block.start for block in blocks]):
             tasks.append(_started(term, steps, sample, recipe.skips_imputed))
     tasks = [task for task in tasks if list(task.term.factor.parameters())]
-    if validation is None and min(rows.count, len(rows) * 10) < _FEWEST_TO_TRAIN:
-        return
+    if (validation is None and min(rows.count, len(rows) * 10) < _FEWEST_TO_TRAIN) or recipe.training.max_steps == 0:
+        return []
     if validation is None:
         rows, validation = hold_out(rows, torch.Generator(rows.device).manual_seed(recipe.seed))
     cumulative = None if rows.weights is None else rows.weights.cumsum(0)
@@ -146,7 +168,7 @@ def _start_and_train(
         return _columns(view, rows[points.long() if cumulative is None else torch.searchsorted(cumulative, points)])
 
     held_out = _columns(view, validation.sample(2 * MAX_HELD_OUT))
-    train(tasks, Source(draw, rows.count, recipe.source is not None), held_out, recipe.training, recipe.began)
+    return train(tasks, Source(draw, rows.count, recipe.source is not None), held_out, recipe.training, recipe.began)
 
 
 def _column_warps(terms: list[Term], columns: torch.Tensor, steps: torch.Tensor) -> Curve | None:

@@ -10,16 +10,17 @@ import torch
 
 from ..factors.base import Factor
 from ..information.pairs import Penalty, charge_for
-from ..models.density import TreeDensity
+from ..models.density import TreeDensity, checked_components
 from ..models.grouping import continuous_family
-from ..rows import Rows, read_rows
+from ..rows import read_rows
 from ..schema import Discrete
 from ..search.constraints import Constraints
 from ..structure import Structure, as_structure
 from ..tensors import own_precision, whole_number
 from .factors import Recipe
-from .gaps import completed, fit_model
+from .gaps import completed
 from .learning import learn
+from .mixtures import Request, fit_request
 from .selection import LADDER, Point, curve, split
 from .training import Training
 
@@ -29,7 +30,9 @@ def fit(
     *,
     max_parents: int | Literal["auto"] = 1,
     factor: str | type[Factor] = "flow",
+    components: int | Literal["auto"] = 1,
     discrete: Discrete = None,
+    discrete_factor: Literal["auto", "table", "logistic"] = "auto",
     structure: Any = None,
     constraints: Constraints | None = None,
     penalty: Penalty = "aic",
@@ -50,6 +53,9 @@ def fit(
         max_parents: The most parents a node may have: 1 is a tree. `"auto"` chooses by held-out likelihood.
         factor: The family of the continuous nodes: `"flow"`, `"neural"` (Gaussians whose mean and
             scale are networks), `"gaussian"` (linear, in closed form) or a subclass of `Factor`.
+        components: The size of a mixture, or `"auto"` to choose it by held-out likelihood.
+        discrete_factor: For discrete nodes with discrete parents: `"table"` or `"logistic"`. `"auto"` tries
+            logistic factors on discrete rows where tables would be too large.
         discrete: The columns that hold codes 0..K-1, or a mapping from each to its K. By default,
             every column of integer or bool data, and float columns of repeated whole numbers from 0 to 20.
         structure: A `Structure`, `(parent, child)` pairs or a networkx graph, to use as it is.
@@ -73,24 +79,17 @@ def fit(
     """
     recipe = make_recipe(factor, penalty, smoothing, training, seed)
     check_search(max_parents, constraints, structure)
+    if components != "auto" and not isinstance(components, str):
+        checked_components(components)
+    elif components != "auto":
+        raise ValueError(f'components must be a whole number or "auto", not {components!r}')
+    if discrete_factor not in ("auto", "table", "logistic"):
+        raise ValueError(f'discrete_factor must be "auto", "table" or "logistic", not {discrete_factor!r}')
     rows, held_out = read_rows(x, discrete, weights, context, validation, device)
+    structure = None if structure is None else as_structure(structure, len(rows.schema))
+    request = Request(structure, max_parents, penalty, constraints, components, discrete_factor)
     with own_precision(rows.device):
-        return fit_rows(rows, held_out, recipe, structure, max_parents, penalty, constraints)
-
-
-def fit_rows(
-    rows: Rows,
-    validation: Rows | None,
-    recipe: Recipe,
-    structure: Any,
-    max_parents: int | Literal["auto"],
-    penalty: Penalty,
-    constraints: Constraints | None,
-) -> TreeDensity:
-    if structure is not None:
-        return fit_model(as_structure(structure, len(rows.schema)), rows, validation, recipe)
-    found = learn(rows, validation, recipe, max_parents, penalty, constraints)
-    return fit_model(found.structure, rows, validation, recipe, found.counts, found.filled)
+        return fit_request(rows, held_out, recipe, request)
 
 
 def learn_structure(

@@ -17,7 +17,7 @@ MAX_HELD_OUT = 4096
 def set_units(model: TreeDensity, rows: Rows) -> None:
     """Standardise by medians, so that one wild value cannot round the others away."""
     continuous, size = rows.schema.continuous, len(rows.schema)
-    if not len(continuous) and rows.context is None:
+    if not len(continuous) and not model.context_size:
         return
     sample = rows.sample(255)
     if len(continuous):
@@ -25,9 +25,9 @@ def set_units(model: TreeDensity, rows: Rows) -> None:
         span = (rows.summary.high - rows.summary.low)[continuous]
         model.loc[columns], model.scale[columns] = _units(sample.columns(continuous).to(rows.dtype), span)
         model.constant[columns] = torch.from_numpy(span == 0).to(rows.device)
-    if rows.context is not None and sample.context is not None:
-        summary = Summary(rows.context)
-        model.loc[size:], model.scale[size:] = _units(sample.context.to(rows.dtype), summary.high - summary.low)
+    if (width := model.context_size) and rows.context is not None and sample.context is not None:
+        summary, features = Summary(rows.context[:, :width]), sample.context[:, :width].to(rows.dtype)
+        model.loc[size:], model.scale[size:] = _units(features, summary.high - summary.low)
 
 
 def _units(values: Tensor, span: np.ndarray) -> tuple[Tensor, Tensor]:

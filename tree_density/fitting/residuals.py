@@ -6,6 +6,7 @@ import torch
 
 from ..rows import Rows
 from ..structure import Structure
+from ..tensors import index
 from .factors import Recipe
 from .gaps import fit_model
 
@@ -42,3 +43,23 @@ def without_context(rows: Rows, recipe: Recipe) -> Rows:
     constant = torch.from_numpy(rows.summary.low == rows.summary.high).to(rows.device)
     result = result.masked_fill(constant[:, None], 0).T.masked_fill(sample.values.isnan(), torch.nan)
     return replace(sample, values=result.contiguous(), context=None)
+
+
+def within_classes(rows: Rows, labels: torch.Tensor) -> Rows:
+    """Rows with no context, whose continuous columns are standardised within each class."""
+    if not len(continuous := rows.schema.continuous):
+        return replace(rows, context=None)
+    values, weights = rows.columns(continuous).double(), rows.row_weights[:, None]
+    counts = labels.bincount(weights[:, 0])[:, None]
+
+    def by_class(cells: torch.Tensor) -> torch.Tensor:
+        return cells.new_zeros(len(counts), cells.shape[1]).index_add_(0, labels, cells * weights)
+
+    values = values - values[0]
+    values -= (by_class(values) / counts)[labels]
+    scatter = by_class(values.square())
+    spread = ((scatter + scatter.sum(0) / rows.count) / (counts + 1)).sqrt().clamp(min=1e-300)
+    values = rows.values.to(rows.dtype).index_copy(
+        1, index(continuous, rows.device), (values / spread[labels]).to(rows.dtype)
+    )
+    return replace(rows, values=values, context=None)

@@ -66,6 +66,16 @@ def curve(
         previous = structure
 
 
+def is_better(scores: Tensor, rival: Tensor, leeway: float) -> bool:
+    """Whether the held-out `scores` beat the `rival` ones, given a start of `leeway` standard errors."""
+    gains = (scores - rival).nan_to_num()
+    if leeway < 0 and not gains.sum() > 0:
+        return False
+    bound = gains.abs().quantile(0.99, interpolation="lower")  # one wild row must not decide
+    gains = gains.clamp(-bound, bound) if bound > 0 else gains
+    return bool(gains.sum() > -leeway * (gains.var(correction=0) * len(gains)).sqrt())
+
+
 def choose_max_parents(
     rows: Rows, validation: Rows | None, recipe: Recipe, penalty: Penalty, constraints: Constraints | None
 ) -> tuple[int, Structure | None]:
@@ -84,11 +94,8 @@ def choose_max_parents(
     leeway = 2 if len(rows.schema.continuous) and recipe.family is not LinearGaussian else 0
     chosen, best = next(points)
     for point, scores in points:
-        gains = (scores - best).nan_to_num()
-        bound = gains.abs().quantile(0.99, interpolation="lower")  # one wild row must not decide
-        gains = gains.clamp(-bound, bound) if bound > 0 else gains
-        if gains.sum() > -leeway * (gains.var(correction=0) * len(gains)).sqrt():
-            chosen, best = point, scores if gains.sum() > 0 else best
+        if is_better(scores, best, leeway):
+            chosen, best = point, scores if is_better(scores, best, 0) else best
         if point.structure.max_parents < point.max_parents or point.max_parents > 4 * chosen.max_parents:
             break
     return chosen.max_parents, chosen.structure if chosen.structure.max_parents > 1 else None

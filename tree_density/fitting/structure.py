@@ -20,20 +20,26 @@ from ..search.constraints import Constraints
 from ..search.networks import Problem
 from ..tensors import index
 from .factors import Recipe
-from .residuals import without_context
+from .residuals import within_classes, without_context
 
 _MAX_CLASSES = 32
 
 
 def pose(
-    rows: Rows, recipe: Recipe, penalty: Penalty, constraints: Constraints | None
+    rows: Rows, recipe: Recipe, penalty: Penalty, constraints: Constraints | None, labels: Tensor | None = None
 ) -> tuple[Problem, PairCounts | None]:
-    """The problem, and the counts of the discrete pairs if the factors can reuse them."""
+    """The problem, given a mixture's `labels` if any, and the discrete pairs' counts if factors can reuse them."""
     schema, is_linear = rows.schema, recipe.family is LinearGaussian
-    labels = _classes(rows)
-    plain = rows
-    if rows.context is not None and (labels is None or len(schema.continuous)):
-        plain = without_context(rows, recipe)
+    is_plain, plain = labels is None and rows.context is None and not rows.has_gaps, rows
+    if labels is None:
+        labels = _classes(rows)
+        if rows.context is not None and (labels is None or len(schema.continuous)):
+            plain = without_context(rows, recipe)
+    else:
+        plain, labels = (
+            within_classes(rows, labels),
+            labels.unique(return_inverse=True)[1] if len(schema.discrete) else None,
+        )
     charge = charge_for(penalty, plain.count)
     counts = None
     if labels is not None and not len(schema.continuous):
@@ -54,7 +60,7 @@ def pose(
 
     directions = partial(reversal_gains, plain, linear=is_linear, ranked=recipe.family is Flow)
     problem = Problem(schema, gains, make_scorer, charge, constraints, directions if len(schema.continuous) else None)
-    return problem, counts if rows.context is None and not rows.has_gaps else None
+    return problem, counts if is_plain else None
 
 
 def _classes(rows: Rows) -> Tensor | None:

@@ -28,6 +28,9 @@ _PROGRESS = 1e-3  # nats a row
 _SURPRISE = 30.0  # nats below the median row
 _EVIDENCE = 3.0  # nats over all held-out rows
 
+History = list[tuple[int, float]]
+"""Steps, with the held-out rows' mean gain over the start by then, in nats."""
+
 
 @dataclass(frozen=True)
 class Training:
@@ -103,21 +106,21 @@ class Source(NamedTuple):
     """Whether every draw is new."""
 
 
-def train(tasks: list[Task], source: Source, held_out: Columns, options: Training, began: float) -> None:
+def train(tasks: list[Task], source: Source, held_out: Columns, options: Training, began: float) -> History:
     """Train the factors of `tasks` in place."""
     count = round(source.rows)
     batch_size = min(count, options.batch_size or (128 if count < 2000 else 256 if count < 30_000 else 512))
     max_steps = int(min(5000, 500 + count / 8)) if options.max_steps is None else options.max_steps
     deadline = began + (math.inf if options.max_seconds is None else options.max_seconds)
     if not max_steps or time.monotonic() >= deadline:
-        return
+        return []
+    gains = []
     learners = active = [_Learner(task, held_out, options.learning_rate or 0.01) for task in tasks]
     # Rows are prepared in pools. One that holds every row serves until its noise should be renewed.
     width = sum(part[..., 0].numel() for learner in learners for part in learner.held_out)
     pool = max(batch_size, min(count, _POOL_CELLS // width, _POOL_STEPS * batch_size, max_steps * batch_size))
     lifetime = _POOL_STEPS if pool == count and not source.is_endless else pool // batch_size
-    hidden, delay = options.progress is False, 0 if options.progress else 2
-    with tqdm(total=max_steps, desc="training", unit="step", leave=False, disable=hidden, delay=delay) as bar:
+    with progress_bar(max_steps, options) as bar:
         for step in range(max_steps):
             if step % lifetime == 0:
                 rows = source.draw(pool)
@@ -126,15 +129,43 @@ def train(tasks: list[Task], source: Source, held_out: Columns, options: Trainin
             if (place := step % lifetime % (pool // batch_size)) == 0:
                 batches = torch.randperm(pool, device=held_out.values.device).split(batch_size)
             for learner in active:
-                learner.step(batches[place], step + 1)
+                learner.step(batches[place])
             bar.update()
             last = step + 1 == max_steps or time.monotonic() >= deadline
             if last or (step + 1) % _CHECK_EVERY == 0:
                 active = [learner for learner in active if learner.check()]
+                gains.append((step + 1, sum(learner.gain for learner in learners)))
                 if last or not active:
                     break
     for learner in learners:
         learner.finish()
+    return [(0, 0.0), *((step, float(gain)) for step, gain in gains)]
+
+
+def progress_bar(steps: int, options: Training) -> tqdm:
+    hidden, delay = options.progress is False, 0 if options.progress else 2
+    return tqdm(total=steps, desc="training", unit="step", leave=False, disable=hidden, delay=delay)
+
+
+class Adam:
+    """Adam's ascent on one tensor, with a warm-up, and a running average of its path."""
+
+    def __init__(self, start: Tensor) -> None:
+        self.current, self.average, self.steps = start.clone(), start.clone(), 0
+        self.momentum, self.power = torch.zeros_like(start), torch.zeros_like(start)
+
+    def step(self, gradient: Tensor, rate: Tensor | float) -> None:
+        self.steps = step = self.steps + 1
+        self.momentum.lerp_(gradient, 0.1)
+        self.power.lerp_(gradient.square_(), 0.01)
+        rate = rate * (min(1, step / 10) * math.sqrt(1 - 0.99**step) / (1 - 0.9**step))
+        self.current.addcdiv_(self.momentum * rate, self.power.sqrt().add_(1e-8))
+        # Late weights wander about the optimum, and their average lies nearer to it.
+        self.average.lerp_(self.current, max(0.02, 5 / (step + 4)))
+
+    def keep(self, rows: Tensor) -> None:
+        for name in "current", "average", "momentum", "power":
+            setattr(self, name, getattr(self, name)[rows])
 
 
 class _Learner:
@@ -145,8 +176,7 @@ class _Learner:
         self.parameters = dict(task.term.factor.named_parameters())
         self.start = torch.cat([tensor.detach().reshape(len(tensor), -1) for tensor in self.parameters.values()], 1)
         self.held_out = self.pool = task.prepare(held_out)
-        self.current, self.average, self.best = self.start.clone(), self.start.clone(), self.start.clone()
-        self.momentum, self.power = torch.zeros_like(self.start), torch.zeros_like(self.start)
+        self.adam, self.best = Adam(self.start), self.start.clone()
         self.rate = self.start.new_full((len(self.start), 1), learning_rate)
         self.active = torch.arange(len(self.start), device=self.start.device)
         self.stalls, self.cuts = torch.zeros_like(self.active), torch.zeros_like(self.active)
@@ -157,6 +187,10 @@ class _Learner:
         self.say *= self.held_out[-1]
         self.start_scores = scores * self.say
         self.best_score = self.start_scores.mean(1).nan_to_num(-math.inf, -math.inf, -math.inf)
+
+    @property
+    def gain(self) -> Tensor:
+        return (self.best_score - self.start_scores.mean(1)).nan_to_num(0, 0, 0).sum()
 
     def _unpack(self, matrix: Tensor) -> dict[str, Tensor]:
         shapes = [tensor.shape[1:] for tensor in self.parameters.values()]
@@ -172,28 +206,23 @@ class _Learner:
         chunks = zip(*(part.split(step, -1) for part in self.held_out[:-1]), strict=True)
         return torch.cat([factor.prepared_log_prob(*chunk) for chunk in chunks], 1)
 
-    def step(self, rows: Tensor, step: int) -> None:
+    def step(self, rows: Tensor) -> None:
         *batch, counts = [part.gather(-1, rows.expand(*part.shape[:-1], -1)) for part in self.pool]
         with torch.enable_grad():
-            current = self.current.detach().requires_grad_()
+            current = self.adam.current.detach().requires_grad_()
             scores = self.task.term.factor.view(self._unpack(current)).prepared_log_prob(*batch)
             (gradient,) = torch.autograd.grad(scores, current, counts / len(rows))
         # One outlier's gradient would swamp Adam's memory for hundreds of steps.
         gradient.nan_to_num_(0, 0, 0)
         gradient *= (5 / gradient.norm(dim=1, keepdim=True)).clamp(max=1)
-        self.momentum.lerp_(gradient, 0.1)
-        self.power.lerp_(gradient.square_(), 0.01)
-        rate = self.rate * (min(1, step / 10) * math.sqrt(1 - 0.99**step) / (1 - 0.9**step))
-        self.current.addcmul_(self.momentum / self.power.sqrt().add_(1e-8), rate)
-        # Late weights wander about the optimum, and their average lies nearer to it.
-        self.average.lerp_(self.current, max(0.02, 5 / (step + 4)))
+        self.adam.step(gradient, self.rate)
 
     def check(self) -> bool:
         """Score the held-out rows, keep each node's best state, and say whether any node goes on."""
-        scores = self._held_out_scores(self.average) * self.say[self.active]
+        scores = self._held_out_scores(self.adam.average) * self.say[self.active]
         score = scores.mean(1).nan_to_num(-math.inf, -math.inf, -math.inf)
         record = self.best_score[self.active]
-        self.best[self.active] = torch.where((score > record)[:, None], self.average, self.best[self.active])
+        self.best[self.active] = torch.where((score > record)[:, None], self.adam.average, self.best[self.active])
         self.best_score[self.active] = torch.maximum(score, record)
         self.stalls = (self.stalls + 1) * ~(score > record + _PROGRESS)
         cut = self.stalls >= _PATIENCE
@@ -207,7 +236,8 @@ class _Learner:
         return len(going) > 0
 
     def _keep(self, nodes: Tensor) -> None:
-        for name in "current", "average", "momentum", "power", "rate", "active", "stalls", "cuts":
+        self.adam.keep(nodes)
+        for name in "rate", "active", "stalls", "cuts":
             setattr(self, name, getattr(self, name)[nodes])
         self.task = Task(self.task.term.select(nodes), *(own if own is None else own[nodes] for own in self.task[1:]))
         self.held_out, self.pool = (tuple(part[nodes] for part in parts) for parts in (self.held_out, self.pool))

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,14 @@ from ..structure import Structure, as_structure
 from ..tensors import as_tensor, seeded, whole_number
 from .grouping import FAMILIES, continuous_family, deal
 
+MAX_COMPONENTS = 16_384
+
+
+def checked_components(components: Any) -> int:
+    if (count := whole_number(components, "components", least=1)) > MAX_COMPONENTS:
+        raise ValueError(f"components is {count:,}, and the limit is {MAX_COMPONENTS:,}")
+    return count
+
 
 class TreeDensity(nn.Module):
     """A trainable density that factors over a structure. Calling it gives a `TreeDistribution`.
@@ -28,6 +36,9 @@ class TreeDensity(nn.Module):
         factor: For the continuous nodes: `"flow"`, `"neural"`, `"gaussian"` or a subclass of `Factor`.
         discrete: A mapping from each discrete variable to its number of levels, or a list of binary ones.
         context_size: How many further values every factor is conditioned on.
+        components: The size of a mixture. Its components share the structure and the factors.
+        discrete_factor: For discrete nodes whose parents are all discrete: `"table"`, or `"logistic"`,
+            whose size grows only with the sum of their levels.
 
     Example:
         >>> model = TreeDensity([(0, 1), (0, 2)], discrete={0: 3})
@@ -47,13 +58,22 @@ class TreeDensity(nn.Module):
         factor: str | type[Factor] = "flow",
         discrete: Discrete | Schema = None,
         context_size: int = 0,
+        components: int = 1,
+        discrete_factor: Literal["table", "logistic"] = "table",
     ) -> None:
         super().__init__()
         structure = as_structure(structure)
         size, context_size = len(structure), whole_number(context_size, "context_size")
         schema = discrete if isinstance(discrete, Schema) else Schema.declared(size, discrete)
         self.family = continuous_family(factor)
-        self.layout, groups = deal(structure, schema, context_size, self.family)
+        if discrete_factor not in ("table", "logistic"):
+            raise ValueError(f'discrete_factor must be "table" or "logistic", not {discrete_factor!r}')
+        self.discrete_factor, components = discrete_factor, checked_components(components)
+        self.layout, groups = deal(
+            structure, schema, context_size, self.family, components, discrete_factor == "logistic"
+        )
+        self.mixing = nn.Parameter(torch.zeros(components)) if components > 1 else None
+        self.history: list[tuple[int, float]] = []
         self.groups = nn.ModuleList(groups)
         self.register_buffer("loc", torch.zeros(size + context_size))
         self.register_buffer("scale", torch.ones(size + context_size))
@@ -78,9 +98,14 @@ class TreeDensity(nn.Module):
     def context_size(self) -> int:
         return self.layout.context_size
 
+    @property
+    def components(self) -> int:
+        return self.layout.components
+
     def factorisation(self) -> Factorisation:
         terms = [group.term() for group in self.groups]  # type: ignore[operator]
-        return Factorisation(self.layout, terms, self.loc, self.scale, self.constant)
+        log_weights = None if self.mixing is None else self.mixing.log_softmax(0)
+        return Factorisation(self.layout, terms, self.loc, self.scale, self.constant, log_weights)
 
     def forward(self, context: Any = None) -> TreeDistribution:
         """The distribution f(x), or f(x | context) for a context of shape (..., context_size)."""
@@ -101,7 +126,8 @@ class TreeDensity(nn.Module):
     def __repr__(self) -> str:
         factors = sorted({type(term.factor).__name__ for term in self.factorisation().terms})
         context = f", context_size={self.context_size}" if self.context_size else ""
-        return f"TreeDensity({self.structure}, factors: {', '.join(factors)}{context})"
+        mixture = f", components={self.components}" if self.components > 1 else ""
+        return f"TreeDensity({self.structure}, factors: {', '.join(factors)}{context}{mixture})"
 
     def _check_fingerprint(self, state: dict[str, Any], prefix: str, *_: Any) -> None:
         theirs = state.get(prefix + "fingerprint")
@@ -111,42 +137,38 @@ class TreeDensity(nn.Module):
                 "build this model from that one's structure, or use save() and td.load()"
             )
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a file for `load`. If the write fails, an earlier file at `path` stays as it was."""
+    def description(self) -> dict[str, Any]:
+        """What `rebuild` needs, beside the `state_dict`."""
         names = {family: name for name, family in FAMILIES.items()}
         labels = self.structure.names
-        description = {
+        return {
             "parents": self.structure.parents,
             "names": labels and [label if isinstance(label, str | int) else str(label) for label in labels],
             "levels": self.layout.schema.levels,
             "context_size": self.context_size,
             "factor": names.get(self.family, f"custom:{self.family.__qualname__}"),
+            "components": self.components,
+            "discrete_factor": self.discrete_factor,
             "groups": [nodes.tolist() for nodes in self.layout.groups],
+            "history": self.history,
         }
-        io.write(path, description, self.state_dict())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file for `load`. If the write fails, an earlier file at `path` stays as it was."""
+        io.write(path, self.description(), self.state_dict())
 
 
-def load(
-    path: str | os.PathLike[str], *, factor: type[Factor] | None = None, device: torch.device | str = "cpu"
-) -> TreeDensity:
-    """Open a model written by `TreeDensity.save`. Loading never runs code from the file.
-
-    Args:
-        factor: The class of the model's factors, if it is not one of the library's own.
-    """
-    description, tensors = io.read(path)
-    name = str(description.get("factor"))
-    if name.startswith("custom:") and factor is None:
-        raise ValueError(f"{path} uses the factor {name.removeprefix('custom:')}; pass that class as factor=")
-    try:
-        with seeded(0, torch.device("cpu")), torch.device("cpu"):
-            model = TreeDensity(
-                Structure(description["parents"], description["names"]),
-                factor=factor if factor and name.startswith("custom:") else name,
-                discrete={node: count for node, count in enumerate(description["levels"]) if count},
-                context_size=description["context_size"],
-            )
-        model.to(tensors["loc"].dtype).load_state_dict(tensors)
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
-        raise ValueError(f"{path} is damaged: its tensors and description do not make a model ({error})") from error
-    return model.to(device)
+def rebuild(description: dict[str, Any], tensors: dict[str, Tensor], factor: type[Factor] | None) -> TreeDensity:
+    """The model with this description and `state_dict`. `factor` is the class of a user's own factors."""
+    with seeded(0, torch.device("cpu")), torch.device("cpu"):
+        model = TreeDensity(
+            Structure(description["parents"], description["names"]),
+            factor=factor or description["factor"],
+            discrete={node: count for node, count in enumerate(description["levels"]) if count},
+            context_size=description["context_size"],
+            components=description["components"],
+            discrete_factor=description["discrete_factor"],
+        )
+    model.to(tensors["loc"].dtype).load_state_dict(tensors)
+    model.history = [(step, gain) for step, gain in description["history"]]
+    return model

@@ -11,6 +11,7 @@ from ..distributions.layout import Layout
 from ..factors.base import Factor, Shape
 from ..factors.flow import Flow
 from ..factors.gaussian import LinearGaussian
+from ..factors.logistic import Logistic
 from ..factors.neural import NeuralGaussian
 from ..factors.softmax import Softmax
 from ..factors.table import Table
@@ -35,9 +36,9 @@ class Group(nn.Module):
     nodes: Tensor
     parents: Tensor
 
-    def __init__(self, factor: Factor, nodes: np.ndarray, parents: np.ndarray, slots: int) -> None:
+    def __init__(self, factor: Factor, nodes: np.ndarray, parents: np.ndarray, slots: int, is_mixed: bool) -> None:
         super().__init__()
-        self.factor, self.slots = factor, slots
+        self.factor, self.slots, self.is_mixed = factor, slots, is_mixed
         self.register_buffer("nodes", torch.tensor(nodes), persistent=False)
         self.register_buffer("parents", torch.tensor(parents), persistent=False)
         for name, tensor in factor.tensors().items():
@@ -49,25 +50,34 @@ class Group(nn.Module):
 
     def term(self) -> Term:
         # A view holds on to today's tensors, which `torch.func.functional_call` swaps back on return.
-        return Term(self.factor.view(), self.nodes, self.parents, self.slots)
+        return Term(self.factor.view(), self.nodes, self.parents, self.slots, self.is_mixed)
 
 
-def deal(structure: Structure, schema: Schema, context_size: int, family: type[Factor]) -> tuple[Layout, list[Group]]:
+def deal(
+    structure: Structure,
+    schema: Schema,
+    context_size: int,
+    family: type[Factor],
+    components: int = 1,
+    is_logistic: bool = False,
+) -> tuple[Layout, list[Group]]:
     """Group the nodes so that there are few factors, and yet little padding in each."""
     size, levels = len(structure), schema.array
     child = np.repeat(np.arange(size), list(map(len, structure.parents)))
     parent = np.fromiter(itertools.chain.from_iterable(structure.parents), np.int64, len(child))
     is_code = levels[parent] > 0
-    log_rows = np.bincount(child, np.log2(levels[parent].clip(min=1)), size)
+    log_rows = np.bincount(child, np.log2(levels[parent].clip(min=1)), size) + np.log2(components)
     log_levels = np.log2(levels.clip(min=1))
-    is_table = (levels > 0) & (np.bincount(child, ~is_code, size) == 0) & (context_size == 0)
-    is_table &= log_rows + log_levels <= np.log2(MAX_CELLS) + 1e-9
+    is_discrete = (levels > 0) & (np.bincount(child, ~is_code, size) == 0)  # and so are its parents
+    is_table = (
+        is_discrete & (log_rows + log_levels <= np.log2(MAX_CELLS) + 1e-9) & (not context_size and not is_logistic)
+    )
     log_inputs = np.log2(np.bincount(child, levels[parent].clip(min=1), size).clip(min=1))
 
     # Sizes share a group if they round up to the same power of 8.
     log_sizes = np.stack([log_levels, np.where(is_table, np.maximum(log_rows, log_levels), log_inputs)])
     buckets = np.ceil(log_sizes / 3 - 1e-9).clip(min=1).astype(np.int64)
-    kind = np.where(is_table, 0, np.where(levels > 0, 1, 2))
+    kind = np.where(is_table, 0, np.where(levels > 0, np.where(is_discrete & is_logistic, 3, 1), 2))
     key = (kind * 100 + buckets[0]) * 100 + buckets[1]
     order = np.lexsort((structure.depths, key))
     groups = np.split(order, np.flatnonzero(np.diff(key[order])) + 1)
@@ -75,17 +85,21 @@ def deal(structure: Structure, schema: Schema, context_size: int, family: type[F
     modules, tables = [], []
     for nodes in groups:
         continuous, discrete = (_slots(nodes, child[mask], parent[mask], size) for mask in (~is_code, is_code))
+        parent_levels = np.append(levels, 1)[discrete]
+        if components > 1:
+            parent_levels = np.column_stack([parent_levels, np.full(len(nodes), components)])
         shape = Shape(
             nodes=len(nodes),
             inputs=continuous.shape[1] + context_size,
             context_size=context_size,
-            parent_levels=torch.tensor(np.append(levels, 1)[discrete]),
+            parent_levels=torch.tensor(parent_levels),
             levels=torch.tensor(levels[nodes]),
+            components=components,
         )
         tables.append(np.hstack([continuous, discrete]))
-        factor = (Table, Softmax, family)[kind[nodes[0]]](shape)
-        modules.append(Group(factor, nodes, tables[-1], continuous.shape[1]))
-    return Layout(structure, schema, context_size, groups, tables), modules
+        factor = (Table, Softmax, family, Logistic)[kind[nodes[0]]](shape)
+        modules.append(Group(factor, nodes, tables[-1], continuous.shape[1], components > 1))
+    return Layout(structure, schema, context_size, groups, tables, components), modules
 
 
 def _slots(nodes: np.ndarray, child: np.ndarray, parent: np.ndarray, size: int) -> np.ndarray:

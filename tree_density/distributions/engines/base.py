@@ -1,12 +1,11 @@
 """What every engine is given, and what it answers."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.utils.checkpoint import checkpoint
 
 from ..factorisation import Factorisation
 
@@ -82,6 +81,10 @@ class Engine:
         """(rows,): the log-density of the cells that are present."""
         raise NotImplementedError
 
+    def log_joint(self, evidence: Evidence) -> Tensor:
+        """(components, rows): the log-density of each component together with the cells that are present."""
+        return self.log_evidence(evidence)[None]
+
     def marginals(self, evidence: Evidence, node: int | None) -> Iterator[Atoms]:
         """Atoms that give every gap's mean and variance, or those of one `node` alone that give its quantiles too.
 
@@ -96,13 +99,6 @@ class Engine:
     def mode(self, evidence: Evidence) -> Tensor:
         """(variables, rows): the most probable whole rows."""
         raise NotImplementedError
-
-
-def recomputed(function: Callable[..., Any], *arguments: Any, if_: bool = True) -> Any:
-    """Call `function`, and have the backward pass call it again instead of keeping its work."""
-    if if_ and torch.is_grad_enabled():
-        return checkpoint(function, *arguments, use_reentrant=False)
-    return function(*arguments)
 
 
 def has_evidence_below(model: Factorisation, marked: Tensor) -> Tensor:

@@ -9,9 +9,8 @@ from torch.nn.functional import pad
 from ...factors.base import Factor, Given
 from ...inference.grids import Grids, interpolate
 from ...inference.states import IMPOSSIBLE, exp_or_zero
-from ...tensors import index, per_chunk
+from ...tensors import index, per_chunk, recomputed
 from ..factorisation import Factorisation, Term
-from .base import recomputed
 
 BLUR = 0.6
 """The narrowest standard deviation that a grid resolves, in its own steps."""
@@ -38,11 +37,8 @@ class CellFactors:
         def evaluate(term: Term, cells: Tensor) -> Tensor:
             own = term.select(self.place[nodes[cells]], self.dtype)
             slots = parent[cells, None].to(self.dtype) * (own.parents < len(self.model))[:, :, None]
-            inputs, codes = slots.tensor_split([own.slots], 1)
-            if self.contexts is not None:
-                context = self.contexts.T[contexts[cells], :, None].to(self.dtype)
-                inputs = torch.cat([inputs, context.expand(-1, -1, parent.shape[1])], 1)
-            return method(own.factor, value[cells].to(self.dtype), Given(inputs, codes))
+            context = None if self.contexts is None else self.contexts.T[contexts[cells], :, None].to(self.dtype)
+            return method(own.factor, value[cells].to(self.dtype), own.assemble(slots, context))
 
         parts, order = [value.new_empty(0, value.shape[1], dtype=self.dtype)], [nodes[:0]]
         for number, term in enumerate(self.model.terms):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ...inference.states import IMPOSSIBLE, draw_states
 from ...tensors import index, spans
 from ..factorisation import Factorisation, Term
 
@@ -48,6 +49,9 @@ class Gibbs:
     def sweep(self, values: Tensor, gaps: Tensor, context: Tensor | None, sharpness: float = 1.0) -> Tensor:
         """New (variables, rows) values. The target is the density to the power `sharpness`."""
         columns = pad(values, (0, 0, 0, 1))
+        if self.model.log_weights is not None:
+            joint = self.model.log_joint(columns, context).nan_to_num(IMPOSSIBLE, neginf=IMPOSSIBLE)
+            context = self.model.with_component(context, draw_states(sharpness * joint.T, 1)[:, 0])
         for colour in self.colours:
             (rows,) = gaps[colour.nodes].any(0).nonzero(as_tuple=True)
             cost = sum(len(term.nodes) * term.factor.cost for term in colour.own + colour.below)

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...inference.states import IMPOSSIBLE, draw_states
-from ...tensors import per_chunk
+from ...tensors import per_chunk, recomputed
 from ..factorisation import Factorisation
 from ..sampling import complete
-from .base import Atoms, Engine, Evidence, NeedsTolerance, has_evidence_below, recomputed
+from .base import Atoms, Engine, Evidence, NeedsTolerance, has_evidence_below
 from .gibbs import Gibbs
 
 _FIRST_DRAWS = 128
@@ -47,13 +47,32 @@ class ImportanceEngine(Engine):
         self.cost, self.has_missed = 4 * len(model), False
 
     def _weigh(self, evidence: Evidence, count: int) -> tuple[Tensor, Tensor]:
-        values, context = evidence.values.repeat_interleave(count, 1), evidence.context
+        """(variables + 1, rows, count) draws, whose last variable is the component, and their log-weights."""
+        model, values, context = self.model, evidence.values.repeat_interleave(count, 1), evidence.context
         context = None if context is None else context.repeat_interleave(count, 1)
-        particles = complete(self.model, values, context)
-        scores = self.model.node_log_probs(pad(particles, (0, 0, 0, 1)), context).clamp(min=IMPOSSIBLE)
+        labels, log_ratio = values.new_zeros(values.shape[1]), values.new_zeros(())
+        if model.log_weights is not None:
+            proposal = self._component_proposal(evidence)
+            labels = draw_states(proposal, count)
+            log_ratio = (model.log_weights - proposal).gather(1, labels).flatten()
+            context = model.with_component(context, labels := labels.flatten())
+        particles = complete(model.labelled, values, context)
+        scores = model.labelled.node_log_probs(pad(particles, (0, 0, 0, 1)), context).clamp(min=IMPOSSIBLE)
         # A gap's own factor cancels against its proposal, but not in the gradient.
-        log_weights = torch.where(values.isnan(), scores - scores.detach(), scores).sum(0).double()
-        return particles.detach().view(len(values), -1, count), log_weights.view(-1, count)
+        log_weights = (torch.where(values.isnan(), scores - scores.detach(), scores).sum(0) + log_ratio).double()
+        return torch.cat([particles.detach(), labels[None]]).view(len(values) + 1, -1, count), log_weights.view(
+            -1, count
+        )
+
+    @torch.no_grad()
+    def _component_proposal(self, evidence: Evidence) -> Tensor:
+        """(rows, components): mostly the posterior given one rough completion, tempered, and partly the prior."""
+        model, prior = self.model, self.model.log_weights
+        assert prior is not None
+        context = model.with_component(evidence.context, model.draw_components(evidence.rows))
+        rough = pad(complete(model.labelled, evidence.values, context), (0, 0, 0, 1))
+        joint = model.log_joint(rough, evidence.context).nan_to_num(IMPOSSIBLE, neginf=IMPOSSIBLE).T
+        return (0.7 * (joint / 2).softmax(1) + 0.3 * prior.exp()).clamp(min=1e-30).log()
 
     def _batches(self, evidence: Evidence, rows: Tensor, error: Callable[[Tensor, int], Tensor]) -> Iterator[_Batch]:
         """Draw for `rows` until `error(effective sample size, draws)` is within the tolerance."""
@@ -94,11 +113,16 @@ class ImportanceEngine(Engine):
     def _needy(self, evidence: Evidence) -> Tensor:
         """The rows whose weights would vary."""
         gaps = evidence.values.isnan()
+        if self.model.log_weights is not None:
+            return gaps.any(0).nonzero()[:, 0]
         return (gaps & has_evidence_below(self.model, ~gaps)).any(0).nonzero()[:, 0]
 
     def log_evidence(self, evidence: Evidence) -> Tensor:
-        scores = self.model.node_log_probs(evidence.filled, evidence.context)
-        result = scores.masked_fill(evidence.values.isnan(), 0).sum(0).double()
+        if self.model.log_weights is None:
+            scores = self.model.node_log_probs(evidence.filled, evidence.context)
+            result = scores.masked_fill(evidence.values.isnan(), 0).sum(0).double()
+        else:
+            result = self.model.log_joint(evidence.filled, evidence.context).logsumexp(0).double()
         if not len(rows := self._needy(evidence)):
             return result
         totals, counts = result.index_fill(0, rows, IMPOSSIBLE), torch.ones_like(result)
@@ -107,6 +131,16 @@ class ImportanceEngine(Engine):
             totals = totals.index_copy(0, batch.rows, totals[batch.rows].logaddexp(batch.log_weights.logsumexp(1)))
             counts[batch.rows] = batch.drawn
         return totals - counts.log()
+
+    @torch.no_grad()
+    def log_joint(self, evidence: Evidence) -> Tensor:
+        joint, rows = self.model.log_joint(evidence.filled, evidence.context).double(), self._needy(evidence)
+        joint[:, rows] = IMPOSSIBLE
+        for batch in self._batches(evidence, rows, lambda size, _: 2 * size.rsqrt()) if len(rows) else ():
+            weights = (batch.log_weights - batch.log_totals[:, None]).exp()
+            shares = torch.zeros_like(joint.T[batch.rows]).scatter_add_(1, batch.particles[-1].long(), weights)
+            joint[:, batch.rows] = joint[:, batch.rows].logaddexp(shares.log().T + batch.log_totals)
+        return joint
 
     @torch.no_grad()
     def marginals(self, evidence: Evidence, node: int | None) -> Iterator[Atoms]:
@@ -126,7 +160,7 @@ class ImportanceEngine(Engine):
         """Resample the weighted draws, and then move them, so that none repeats."""
         result = self._weigh(evidence, count)[0]
         if not len(rows := self._needy(evidence)):
-            return result
+            return result[:-1]
         # The error is the bias of resampling, or what the draws share by coming from one pool.
         for batch in self._batches(evidence, rows, lambda size, _: torch.minimum(2 * size.rsqrt(), 2 * count / size)):
             share = (batch.log_weights.logsumexp(1) - batch.log_totals).exp()[:, None]
@@ -134,8 +168,8 @@ class ImportanceEngine(Engine):
             is_fresh = share.new_empty(len(share), count).uniform_() < share
             result[:, batch.rows] = torch.where(is_fresh, fresh, result[:, batch.rows])
         sweeps = _SWEEPS_AFTER_A_MISS if self.has_missed else _SWEEPS * (count > 1)
-        result[:, rows] = self._moved(evidence.select(rows), result[:, rows], [1.0] * sweeps)
-        return result
+        result[:-1, rows] = self._moved(evidence.select(rows), result[:-1, rows], [1.0] * sweeps)
+        return result[:-1]
 
     def _moved(self, evidence: Evidence, draws: Tensor, sharpnesses: list[float]) -> Tensor:
         count, context, values = draws.shape[2], evidence.context, draws.flatten(1)
@@ -154,5 +188,11 @@ class ImportanceEngine(Engine):
         count, context = 32, evidence.context
         draws = self._moved(evidence, self.sample(evidence, count), np.geomspace(1, 1e4, 40).tolist())
         context = None if context is None else context.repeat_interleave(count, 1)
-        scores = self.model.node_log_probs(pad(draws.flatten(1), (0, 0, 0, 1)), context).sum(0)
+        columns, model = pad(draws.flatten(1), (0, 0, 0, 1)), self.model
+        is_mixed = model.log_weights is not None
+        scores = (
+            model.log_joint(columns, context).logsumexp(0)
+            if is_mixed
+            else model.node_log_probs(columns, context).sum(0)
+        )
         return draws.take_along_dim(scores.view(1, -1, count).argmax(2, keepdim=True), 2)[:, :, 0]

@@ -1,0 +1,100 @@
+"""A whole table as the core's matrix."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from .columns import Category, Column, Number
+from .frames import Frame
+from .kinds import listed
+from .reading import Reading
+
+
+class Encoded(NamedTuple):
+    values: Tensor
+    """(rows, columns) float32. A level that is not known is a gap here."""
+    log_jacobians: np.ndarray
+    unknown: np.ndarray
+    """How many such levels each row has."""
+
+
+class Codec:
+    def __init__(self, columns: Sequence[Column]) -> None:
+        self.columns = list(columns)
+        self.names = [column.name for column in columns]
+        self.discrete = {
+            place: max(2, len(own.template)) for place, own in enumerate(columns) if isinstance(own, Category)
+        }
+        self.spiked = [place for place, own in enumerate(columns) if isinstance(own, Number) and own.scale.knots]
+
+    def place(self, name: Hashable) -> int:
+        for names, key in (self.names, name), ([*map(str, self.names)], str(name)):
+            if key in names:
+                return names.index(key)
+        raise ValueError(f'the model has no column "{name}"; its columns are {listed(self.names)}')
+
+    def name_in(self, frame: Frame) -> list[Hashable]:
+        """What `frame` calls each column. A file's names are text, whatever the model's are."""
+        theirs = {str(name): name for name in frame.names}
+        if lacking := [name for name in self.names if str(name) not in theirs]:
+            raise ValueError(f"the data lacks the column {listed(lacking)}; it has {listed(frame.names)}")
+        return [theirs[str(name)] for name in self.names]
+
+    def typed(self, frame: Frame, reading: Reading) -> list[pa.Array]:
+        pairs = zip(self.columns, self.name_in(frame), strict=True)
+        return [column.typed(frame.array(name), reading, frame.is_text) for column, name in pairs]
+
+    def encode(
+        self, arrays: Sequence[pa.Array], places: np.random.Generator | Sequence[float] | None = None
+    ) -> Encoded:
+        """`places` says where in their intervals the values of spikes fall: at random, as listed, or in the middle."""
+        rows = len(arrays[0])
+        values = np.empty((len(arrays), rows), dtype=np.float32)
+        log_jacobians, unknown = np.zeros(rows), np.zeros(rows, dtype=np.int16)
+        for number, (column, array) in enumerate(zip(self.columns, arrays, strict=True)):
+            if isinstance(column, Category):
+                values[number] = codes = column.encode(array)
+                if (is_unknown := codes < 0).any():
+                    values[number, is_unknown], unknown = np.nan, unknown + is_unknown
+                continue
+            assert isinstance(column, Number)
+            place: Any = 0.5
+            if places is not None and number in self.spiked:
+                is_random = isinstance(places, np.random.Generator)
+                place = places.uniform(1e-6, 1 - 1e-6, rows) if is_random else places[self.spiked.index(number)]  # type: ignore[union-attr,index]
+            own, log_jacobian = column.encode(array, place)
+            np.clip(own, -1e30, 1e30, out=values[number], casting="same_kind")
+            if np.any(log_jacobian):
+                log_jacobians += np.where(np.isnan(own), 0, log_jacobian)
+        return Encoded(torch.from_numpy(values).T, log_jacobians, unknown)
+
+    def evidence(self, given: Mapping[Hashable, Any] | None, reading: Reading) -> tuple[Tensor, dict[int, pa.Array]]:
+        """The row that holds only the `given` cells, and each of those as one typed cell."""
+        if not isinstance(given, Mapping | None):
+            raise TypeError(f"given must map column names to values, not be {given!r}")
+        row, cells = np.full(len(self.columns), np.nan, dtype=np.float32), {}
+        for name, value in (given or {}).items():
+            column = self.columns[place := self.place(name)]
+            cell = column.typed(pa.array([value], from_pandas=True), reading, is_from_file=False)
+            if isinstance(column, Number):
+                row[place] = column.encode(cell)[0][0]
+            elif isinstance(column, Category):
+                row[place] = column.encode(cell)[0]
+                if row[place] < 0:
+                    raise ValueError(f'column "{name}" has no level {value!r}; its levels are {listed(column.levels)}')
+            if not np.isnan(row[place]):
+                cells[place] = (
+                    column.decode(row[place, None], False) if place in self.discrete else _as_typed(cell, column)
+                )
+        return torch.from_numpy(row), cells
+
+
+def _as_typed(cell: pa.Array, column: Column) -> pa.Array:
+    try:
+        return cell.cast(column.template.type)
+    except pa.ArrowInvalid:
+        raise ValueError(f'column "{column.name}" holds {column.template.type}, so it cannot be {cell[0]}') from None

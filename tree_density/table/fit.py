@@ -1,0 +1,102 @@
+"""From a table to a `TableModel`."""
+
+import warnings
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..fitting.fit import fit
+from ..information.pairs import mutual_information
+from ..search.constraints import Constraints
+from .codec import Codec
+from .columns import as_floats
+from .frames import Frame, is_text
+from .kinds import Inference, listed
+from .model import TableModel, TableNote
+from .reading import Reading
+from .text import Text
+
+_INFORMATION_ROWS = 10_000
+
+
+def fit_table(
+    data: Any,
+    *,
+    categorical: Iterable[Hashable] = (),
+    numeric: Iterable[Hashable] = (),
+    ignore: Iterable[Hashable] = (),
+    reading: Reading | None = None,
+    stream: bool | None = None,
+    **options: Any,
+) -> TableModel:
+    """Infer the kind of each column, and fit a density to the rows as they are, gaps and all.
+
+    Args:
+        data: A pandas, Polars or Arrow table, or the path of a CSV or Parquet file.
+        categorical: Columns to treat as categories, whatever they hold.
+        numeric: Columns to treat as numbers, even if they look like IDs or take few values.
+        ignore: Columns to leave out.
+        reading: What the reader cannot tell of a file.
+        options: Those of `fit`, with names in place of indices in `structure`, and in `constraints` if it is a
+            mapping. `weights` may name a column, and `validation` is a table.
+    """
+    if unfit := {"discrete", "context"} & set(options):
+        raise TypeError(f"fit_table takes no {unfit.pop()}=; list columns in categorical=, and condition with given=")
+    reading = reading or Reading()
+    frame = Frame.of(data, reading)
+    categorical, numeric, ignore = map(_names, (categorical, numeric, ignore))
+    if isinstance(name := options.get("weights"), str):
+        options["weights"], ignore = _weights(frame, name, reading), [*ignore, name]
+    found = Inference(frame, reading, categorical, numeric, ignore)
+    for note in found.notes:
+        warnings.warn(note, TableNote, stacklevel=2)
+    codec, places = Codec(found.columns), np.random.default_rng(0)
+    if options.get("validation") is not None:
+        options["validation"] = codec.encode(
+            codec.typed(Frame.of(options["validation"], reading), reading), places
+        ).values
+    values = codec.encode(found.arrays, places).values
+    density = fit(values, discrete=codec.discrete, **_with_places(options, codec))
+    information = _information(values, codec, options.get("weights"))
+    # How a file is laid out belongs to that file. How its cells are spelled belongs to the data.
+    spelling = Reading(date_format=reading.date_format, missing=reading.missing)
+    return TableModel(density, codec, frame.backend, len(frame), spelling, found.set_aside, information)
+
+
+def _names(names: Any) -> list[Hashable]:
+    return [] if names is None else [names] if isinstance(names, str) else list(names)
+
+
+def _weights(frame: Frame, name: str, reading: Reading) -> np.ndarray:
+    if name not in frame.names:
+        raise ValueError(f'weights names "{name}", but the columns are {listed(frame.names)}')
+    array = frame.array(name)
+    return as_floats(name, Text(name, array, reading, frame.is_text).numbers(None) if is_text(array.type) else array)
+
+
+def _with_places(options: dict[str, Any], codec: Codec) -> dict[str, Any]:
+    def edges(pairs: Any) -> list[tuple[int, ...]]:
+        return [tuple(map(codec.place, pair)) for pair in pairs]
+
+    structure, constraints = options.get("structure"), options.get("constraints")
+    if structure is not None and not hasattr(structure, "parents"):
+        options["structure"] = edges(getattr(structure, "edges", structure))
+    if isinstance(constraints, Mapping):
+        placed: dict[str, Any] = {
+            key: edges(constraints[key]) for key in ("required", "forbidden") if key in constraints
+        }
+        if "order" in constraints:
+            placed["order"] = [*map(codec.place, constraints["order"])]
+        options["constraints"] = Constraints(**{**constraints, **placed})
+    return options
+
+
+def _information(values: torch.Tensor, codec: Codec, weights: Any) -> torch.Tensor:
+    """On at most about 10,000 rows, which include one that shows each column."""
+    if len(values) <= _INFORMATION_ROWS or weights is not None:
+        return mutual_information(values, discrete=codec.discrete, weights=weights)
+    sample = values[np.random.default_rng(0).choice(len(values), _INFORMATION_ROWS, replace=False)]
+    unseen = values[:, sample.isnan().all(0)].isnan().byte().argmin(0)
+    return mutual_information(torch.cat([sample, values[unseen]]), discrete=codec.discrete)

@@ -1,0 +1,107 @@
+"""pandas, Polars and Arrow tables, read and written as Arrow columns."""
+
+import os
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from .reading import Reading, is_parquet, read_file
+
+
+class Frame:
+    """A table of any library. In one that `is_text`, from a CSV file, even the gaps have to be spelled."""
+
+    def __init__(self, data: Any, is_text: bool = False) -> None:
+        if isinstance(data, pd.DataFrame | pa.Table):
+            names = list(data.columns) if isinstance(data, pd.DataFrame) else data.column_names
+            if repeated := [name for name, count in Counter(names).items() if count > 1]:
+                raise ValueError(f"more than one column is named {repeated[0]!r}; give each its own name")
+        try:
+            frame = nw.from_native(data)
+        except TypeError:
+            raise TypeError(
+                "data must be a pandas, Polars or Arrow table, or the path of a CSV or Parquet file, "
+                f"not a {type(data).__name__}; for a tensor or an array, use td.fit"
+            ) from None
+        self.table = frame.collect() if isinstance(frame, nw.LazyFrame) else frame
+        self.names: list[Hashable] = list(self.table.columns)
+        self.backend, self.is_text = self.table.implementation.value, is_text
+
+    @classmethod
+    def of(cls, data: Any, reading: Reading) -> "Frame":
+        if isinstance(data, str | os.PathLike):
+            (whole,) = read_file(data, reading)
+            return cls(whole, is_text=not is_parquet(data))
+        return data if isinstance(data, Frame) else cls(data)
+
+    @classmethod
+    def parts(cls, path: str | os.PathLike[str], reading: Reading, rows: int) -> Iterator["Frame"]:
+        return (cls(part, is_text=not is_parquet(path)) for part in read_file(path, reading, rows))
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def array(self, name: Any) -> pa.Array:
+        if self.backend != "pandas":
+            array = self.table.get_column(name).to_arrow()
+        else:
+            try:
+                array = pa.array(series := self.table.to_native()[name], from_pandas=True)
+            except (pa.ArrowInvalid, pa.ArrowTypeError):  # Python objects of several types
+                array = pa.array(series.map(str, na_action="ignore").astype(object), from_pandas=True)
+        array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+        return array.cast(pa.large_string()) if pa.types.is_string_view(array.type) else array
+
+    def dtype(self, name: Any) -> str | None:
+        """The column's type in its own library, where Arrow's type does not settle it."""
+        if self.backend == "pandas":
+            return None if self.is_text else str(self.table.to_native()[name].dtype)
+        return "enum" if self.table.schema[name] == nw.Enum else None
+
+    def replaced(self, arrays: Mapping[Any, pa.Array]) -> Any:
+        """A copy with these columns in place of its own, in their own types where those can hold them."""
+        dtypes = {
+            name: self.dtype(name) if array.type == self.array(name).type else None for name, array in arrays.items()
+        }
+        if self.backend != "pandas":
+            fresh = nw.from_native(build(self.backend, arrays, dtypes))
+            return self.table.with_columns(*map(fresh.get_column, arrays)).to_native()
+        result = self.table.to_native().copy()
+        for name, array in arrays.items():
+            result[name] = _series(array, dtypes[name]).set_axis(result.index)
+        return result
+
+
+def build(backend: str, arrays: Mapping[Any, pa.Array], dtypes: Mapping[Any, str | None]) -> Any:
+    """A new table of that library."""
+    if backend == "pandas":
+        return pd.DataFrame({name: _series(array, dtypes[name]) for name, array in arrays.items()}, copy=False)
+    frame = nw.from_arrow(pa.table(dict(arrays)), backend=backend)  # type: ignore[arg-type]
+    enums = (
+        nw.col(name).cast(nw.Enum(arrays[name].dictionary.to_pylist())) for name in arrays if dtypes[name] == "enum"
+    )
+    return frame.with_columns(*enums).to_native()
+
+
+def _series(array: pa.Array, dtype: str | None) -> pd.Series:
+    if dtype is not None and dtype.endswith("[pyarrow]"):
+        return array.to_pandas(types_mapper=pd.ArrowDtype)
+    series = array.to_pandas()
+    return series if dtype is None or str(series.dtype) == dtype else series.astype(dtype)
+
+
+def distinct(array: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """The different values, and each cell's place among them. A gap's place is one past the last."""
+    if pa.types.is_null(array.type):
+        array = array.cast(pa.string())
+    coded = array if pa.types.is_dictionary(array.type) else array.dictionary_encode()
+    return coded.dictionary, coded.indices.cast(pa.int32()).fill_null(len(coded.dictionary)).to_numpy()
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind)

@@ -1,0 +1,160 @@
+"""Inferring the kind of each column of a table."""
+
+import re
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..schema import MAX_LEVELS
+from .columns import Category, Column, Number, as_floats, is_numeric
+from .frames import Frame, distinct, is_text
+from .reading import Reading
+from .scales import Scale
+from .text import Text
+
+FEW_VALUES = 6
+"""Numbers that take no more values than this are categories."""
+_ID_NAME = re.compile(r"(^|[\W_])(?i:id|uuid|key|index)$|[a-z](Id|ID)$|^(?i:id)[\W_]|^Unnamed: \d+$")
+
+
+@dataclass
+class Inference:
+    """The columns of `frame` to model, their cells once typed, and what the user should be told."""
+
+    frame: Frame
+    reading: Reading
+    categorical: Collection[Hashable]
+    numeric: Collection[Hashable]
+    ignore: Collection[Hashable]
+    columns: list[Column] = field(default_factory=list)
+    arrays: list[pa.Array] = field(default_factory=list)
+    set_aside: dict[Hashable, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        frame = self.frame
+        for option in "categorical", "numeric", "ignore":
+            for name in getattr(self, option):
+                if name not in frame.names:
+                    raise ValueError(f'{option} names "{name}", but the columns are {listed(frame.names)}')
+        if both := set(self.categorical) & set(self.numeric):
+            raise ValueError(f'column "{both.pop()}" is listed as both categorical and numeric')
+        if not len(frame):
+            raise ValueError("the table has no rows")
+        arrays = {name: frame.array(name) for name in frame.names if name not in self.ignore}
+        texts = {
+            name: Text(name, own, self.reading, frame.is_text) for name, own in arrays.items() if is_text(own.type)
+        }
+        marks = {text.decimal for text in texts.values()} - {None}
+        self.decimal = self.reading.decimal or (marks.pop() if len(marks) == 1 else None)
+        for name, array in arrays.items():
+            self._add(name, array, texts.get(name))
+        if self.set_aside:
+            reasons = "; ".join(f'"{name}" ({reason})' for name, reason in self.set_aside.items())
+            self.notes.append(f"set aside: {reasons}. To model one, list it in categorical or numeric")
+        if not self.columns:
+            raise ValueError("no column is left to model" + "".join(f"; {note}" for note in self.notes))
+
+    def _add(self, name: Hashable, array: pa.Array, text: Text | None) -> None:
+        dtype, date_format = self.frame.dtype(name), None
+        if text is not None:
+            array, date_format = self._parsed(text)
+            dtype = dtype if is_text(array.type) else None
+            if markers := text.odd_markers(array):
+                self.notes.append(f'in column "{name}", {listed(markers)} marks a gap; set missing to choose otherwise')
+        if name in self.numeric and pa.types.is_dictionary(array.type):
+            array, dtype = array.dictionary_decode(), None
+        if pa.types.is_floating(array.type) and self.frame.backend != "pandas":
+            array = pc.if_else(pc.is_nan(array), None, array)
+        if array.null_count == len(array):
+            raise ValueError(f'column "{name}" is all gaps, so nothing can be learned of it; list it in ignore')
+        column: Column | str
+        if pa.types.is_nested(array.type):
+            column = "nested values"
+        elif (is_numeric(array.type) or pa.types.is_temporal(array.type)) and name not in self.categorical:
+            column = self._number(name, array, dtype, date_format)
+        elif name in self.numeric:
+            raise ValueError(f'column "{name}" is listed as numeric, but holds {array.type}')
+        else:
+            column = self._category(name, array, dtype)
+        if isinstance(column, str):
+            self.set_aside[name] = column
+        else:
+            self.columns.append(column)
+            self.arrays.append(array)
+
+    def _parsed(self, text: Text) -> tuple[pa.Array, str | None]:
+        name, is_from_file = text.name, self.frame.is_text
+        if name in self.categorical:
+            is_whole = (
+                is_from_file and text.decimal is None and text.looks_numeric() and text.share(text.is_number["."]) == 1
+            )
+            return text.numbers(".") if is_whole else text.labels(), None
+        if text.looks_numeric():
+            parsed = text.numbers(self.decimal), None
+        elif (dates := text.dates()) is not None:
+            parsed = dates  # type: ignore[assignment]
+        elif name in self.numeric:
+            parsed = text.numbers(self.decimal), None
+        else:
+            booleans = text.booleans() if is_from_file else None
+            return text.labels() if booleans is None else booleans, None
+        if not is_from_file:
+            self.notes.append(f'column "{name}" is text, and was read as {"dates" if parsed[1] else "numbers"}')
+        return parsed
+
+    def _number(self, name: Hashable, array: pa.Array, dtype: str | None, date_format: str | None) -> Column | str:
+        values, present = as_floats(name, array), len(array) - array.null_count
+        if len(np.unique(values[:256])) <= FEW_VALUES + 1:  # which rules out most columns without a full pass
+            count = pc.count_distinct(array).as_py()
+            if count == 1 or (
+                count <= min(FEW_VALUES, present / 3) and name not in self.numeric and is_numeric(array.type)
+            ):
+                return self._category(name, array, dtype)
+        precision = float(np.finfo(array.type.to_pandas_dtype() if pa.types.is_floating(array.type) else float).eps)
+        scale = Scale.of(values, precision, has_natural_zero=is_numeric(array.type))
+        if (
+            scale.decimals == 0
+            and is_numeric(array.type)
+            and name not in self.numeric
+            and _is_id(name, values, present)
+        ):
+            return "IDs"
+        return Number(name, pa.array([], array.type), dtype, scale, self.decimal, date_format)
+
+    def _category(self, name: Hashable, array: pa.Array, dtype: str | None) -> Column | str:
+        values, places = distinct(array)
+        counts = np.bincount(places, minlength=len(values) + 1)[:-1]
+        size, singles = int((counts > 0).sum()), int((counts == 1).sum())
+        if name not in self.categorical:
+            # The share of values seen just once estimates how often a new row would bring a new one.
+            if singles > 0.3 * counts.sum() and (singles >= 20 or singles == counts.sum() >= 5):
+                return "IDs or free text"
+            if size > MAX_LEVELS:
+                return f"{size:,} levels, past the limit of {MAX_LEVELS:,}"
+        elif size > MAX_LEVELS:
+            raise ValueError(f'column "{name}" has {size:,} levels, and the limit is {MAX_LEVELS:,}; merge rare ones')
+        if pa.types.is_dictionary(array.type):  # it keeps its order, and its unused levels as part of its type
+            codes = pa.array(np.flatnonzero(counts), array.type.index_type)
+            values = (
+                values.cast(pa.large_string()) if is_text(values.type) and self.frame.backend == "polars" else values
+            )
+            return Category(name, pa.DictionaryArray.from_arrays(codes, values, ordered=array.type.ordered), dtype)
+        return Category(name, values.sort(), dtype)
+
+
+def _is_id(name: Hashable, values: np.ndarray, present: int) -> bool:
+    """Whole numbers that never repeat, and that either nearly fill their range or are named as IDs are."""
+    is_dense = present >= 20 and np.fmax.reduce(values) - np.fmin.reduce(values) < 1.5 * present
+    if not (is_dense or (present >= 5 and _ID_NAME.search(str(name)))):
+        return False
+    return all(len(np.unique(own := part[~np.isnan(part)])) >= 0.95 * len(own) for part in (values[:4096], values))
+
+
+def listed(values: Collection[Any], most: int = 30) -> str:
+    shown = ", ".join(f'"{value}"' if isinstance(value, str) else str(value) for value in list(values)[:most])
+    return shown + f" and {len(values) - most} more" * (len(values) > most)

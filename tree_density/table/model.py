@@ -1,0 +1,279 @@
+"""`TableModel`: a density with the names and types of a table."""
+
+import datetime
+import html
+import math
+import os
+import warnings
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import torch
+
+from .. import io
+from ..distributions.tree import TreeDistribution
+from ..dot import to_dot
+from ..models.density import TreeDensity
+from ..tensors import seeded, whole_number
+from .codec import Codec
+from .columns import Category, Number, as_floats, column_from
+from .filling import with_fills
+from .frames import Frame, build
+from .reading import Reading
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
+_STRATA = 5
+_DRAWS_A_CALL = 1 << 21
+
+
+class TableNote(UserWarning):
+    """Something that the table layer decided or estimated, and that the user should know."""
+
+
+@dataclass(eq=False, repr=False)
+class TableModel:
+    """What `fit_table` returns. Its methods take a table or a path, and match columns by name."""
+
+    density: TreeDensity
+    """Its variables are `columns`, in order. A category's value is its level's position."""
+    codec: Codec
+    backend: str
+    rows: int
+    reading: Reading
+    set_aside: dict[Hashable, str]
+    """The columns that are not modelled, and why."""
+    information: torch.Tensor
+    tolerance: float = 0.02
+    """What a Monte Carlo answer aims for, where no exact one exists. See `TreeDistribution.with_tolerance`."""
+    error: float = field(default=0.0, init=False)
+    """The Monte Carlo error of the last answer: 0 if it was exact, or by quadrature."""
+
+    @property
+    def columns(self) -> list[Hashable]:
+        return list(self.codec.names)
+
+    @property
+    def kinds(self) -> dict[Hashable, str]:
+        return {column.name: column.kind for column in self.codec.columns}
+
+    @property
+    def edges(self) -> list[tuple[Hashable, Hashable]]:
+        """The `(parent, child)` names."""
+        return [(self.codec.names[parent], self.codec.names[child]) for parent, child in self.density.structure.edges]
+
+    def mutual_information(self) -> pd.DataFrame:
+        """Of every pair of columns in the training rows, in nats."""
+        return pd.DataFrame(self.information.double().numpy(), self.columns, self.columns)
+
+    @contextmanager
+    def _asking(self, rows: int, seed: int | None) -> Iterator[TreeDistribution]:
+        """The distribution, allowed a share of a call's draws for each row. Its error is reported afterwards."""
+        errors = [0.0]
+        stream = nullcontext() if seed is None else seeded(whole_number(seed, "seed"), self.density.loc.device)
+        with torch.no_grad(), stream:
+            most = max(256, _DRAWS_A_CALL // max(rows, 2))
+            yield self.density().with_tolerance(self.tolerance, max_draws=most, report=errors.append)
+        self.error = max(errors)
+        if self.error:
+            note = f"this network has no exact answer here; the worst row's Monte Carlo error is {self.error:.2g}"
+            warnings.warn(note, TableNote, stacklevel=4)
+
+    def _frame(self, data: Any, reading: Reading | None) -> tuple[Frame, list[pa.Array]]:
+        frame = Frame.of(data, reading or Reading())
+        reading = reading or self.reading
+        return frame, self.codec.typed(frame, replace(reading, missing=reading.missing or self.reading.missing))
+
+    def score(self, data: Any, *, reading: Reading | None = None) -> np.ndarray:
+        """The log-density of the cells that each row has. A level that training never saw counts as very rare."""
+        _, arrays = self._frame(data, reading)
+        values, log_jacobians, unknown = self.codec.encode(arrays)
+        has_gaps = values.sum(1).isnan().numpy()
+        with self._asking(int(has_gaps.sum()), 0) as f:
+            scores = log_jacobians
+            for rows in (~has_gaps, has_gaps) if has_gaps.any() else (slice(None),):
+                scores[rows] += f.log_prob(values[rows]).cpu().numpy()
+            if self.codec.spiked and not has_gaps.all():  # a spike's probability is an integral over its interval
+                arrays, strata = [array.filter(~has_gaps) for array in arrays], []
+                for stratum in range(_STRATA):
+                    places = [
+                        (stratum * (1 + own % (_STRATA - 1)) + own) % _STRATA for own in range(len(self.codec.spiked))
+                    ]
+                    values, log_jacobians, _ = self.codec.encode(arrays, [(own + 0.5) / _STRATA for own in places])
+                    strata.append(f.log_prob(values).cpu().numpy() + log_jacobians)
+                scores[~has_gaps] = np.logaddexp.reduce(strata) - math.log(_STRATA)
+        return scores + unknown * math.log(0.01 / self.rows)
+
+    def sample(self, n: int, given: Mapping[Hashable, Any] | None = None, seed: int | None = None) -> Any:
+        """`n` new rows, which all hold the `given` cells."""
+        count, (evidence, cells) = whole_number(n, "n"), self.codec.evidence(given, self.reading)
+        with self._asking(1, seed) as f:
+            draws = (f.condition(evidence) if cells else f).sample((count,)).T
+            arrays = {
+                column.name: cells[place].take(np.zeros(count, dtype=np.int32))
+                if place in cells
+                else self._drawn(place, draws[place])
+                for place, column in enumerate(self.codec.columns)
+            }
+        return build(self.backend, arrays, {column.name: column.dtype for column in self.codec.columns})
+
+    def _drawn(self, place: int, draws: torch.Tensor) -> pa.Array:
+        column, values = self.codec.columns[place], draws.cpu()
+        if isinstance(column, Number):
+            values, scale = values.double(), column.scale
+            if len(values) and 0 < scale.step < 1e-6 * scale.unit * values.abs().max():  # finer than float32
+                values *= 1 + 1.2e-7 * (torch.rand_like(values) - 0.5)
+        return column.decode(values.numpy(), is_draw=True)
+
+    def impute(
+        self,
+        data: Any,
+        *,
+        draws: int | None = None,
+        seed: int | None = 0,
+        reading: Reading | None = None,
+        as_text: bool = False,
+    ) -> Any:
+        """`data` with its gaps filled, and every other cell as it was.
+
+        A gap gets its most probable level, or its mean at the column's precision. With `draws`, the result
+        is a list of that many tables, each filled by one joint draw. With `as_text`, the cells of a CSV
+        file stay text, as they were written.
+        """
+        frame, arrays = self._frame(data, reading)
+        gaps = np.stack([array.is_null(nan_is_null=True).to_numpy(zero_copy_only=False) for array in arrays])
+        rows, tables = gaps.any(0), []
+        with self._asking(8 * int(rows.sum()), seed) as f:
+            conditional = f.condition(self.codec.encode(arrays).values[rows])
+            shape = () if draws is None else (whole_number(draws, "draws", least=1),)
+            for found in (conditional.sample(shape) if shape else conditional.query.best_values()[None]).cpu():
+                changed = {}
+                for place, (name, column) in enumerate(zip(self.codec.name_in(frame), self.codec.columns, strict=True)):
+                    keeps_text = as_text or not frame.is_text
+                    if gaps[place].any():
+                        own = found[gaps[place, rows], place]
+                        fills = self._drawn(place, own) if shape else column.decode(own.double().numpy(), is_draw=False)
+                        changed[name] = with_fills(
+                            frame.array(name) if keeps_text else arrays[place], gaps[place], fills, column
+                        )
+                    elif not keeps_text:
+                        changed[name] = arrays[place]
+                tables.append(frame.replaced(changed))
+        return tables if shape else tables[0]
+
+    def query(self, column: Hashable, given: Mapping[Hashable, Any] | None = None) -> dict[Any, Any]:
+        """A category's probability of each level, or a number's `mean`, `std` and `quantiles`."""
+        place, (evidence, cells) = self.codec.place(column), self.codec.evidence(given, self.reading)
+        own = self.codec.columns[place]
+        with self._asking(1, 0) as f:
+            marginal = f.condition(evidence).marginal(place)
+            if isinstance(own, Category):
+                probabilities = marginal.probs[: len(own.template)].double()
+                return dict(zip(own.levels, (probabilities / probabilities.sum()).tolist(), strict=True))
+            assert isinstance(own, Number)
+            levels = (torch.arange(20_000, device=self.density.loc.device) + 0.5) / 20_000
+            values = own.scale.rounded(own.scale.decode(marginal.icdf(levels).double().cpu().numpy(), is_draw=True))
+        if place in cells:
+            values = as_floats(column, cells[place])
+        summary = np.array([values.mean(), *np.quantile(values, QUANTILES, method="nearest")])
+        mean, *quantiles = (own.from_floats(summary) if own.is_time else summary).tolist()
+        spread = datetime.timedelta(seconds=values.std()) if own.is_time else float(values.std())
+        return {"mean": mean, "std": spread, "quantiles": dict(zip(QUANTILES, quantiles, strict=True))}
+
+    def plot(self, kind: str = "structure", data: Any = None) -> "Figure":
+        """A picture: `"structure"`, `"information"`, `"training"`, or `"samples"` beside `data`."""
+        from .. import plot
+
+        names = [*map(str, self.columns)]
+        if kind == "structure":
+            return plot.structure(self.density.structure, self.information, names)
+        if kind == "information":
+            return plot.information(self.information, names, self.density.structure)
+        if kind == "training":
+            return plot.training(self.density)
+        if kind != "samples":
+            raise ValueError(f'kind must be "structure", "information", "training" or "samples", not {kind!r}')
+        if data is None:
+            raise ValueError("a picture of samples needs the data to show beside them")
+        real = self._frame(data, None)[1]
+        drawn = self._frame(self.sample(min(len(real[0]), 2000), seed=0), None)[1]
+        levels = {
+            place: [*map(str, own.levels)] for place, own in enumerate(self.codec.columns) if isinstance(own, Category)
+        }
+        shown = (
+            [
+                own.encode(array) if isinstance(own, Category) else _plottable(own, array)
+                for own, array in zip(self.codec.columns, arrays, strict=True)
+            ]
+            for arrays in (real, drawn)
+        )
+        return plot.samples(*shown, names, levels, self.density.structure, self.information)
+
+    def to_dot(self) -> str:
+        """The structure in Graphviz's language."""
+        return to_dot(self.density.structure, self.information, [*map(str, self.columns)])
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file for `td.load`. If the write fails, an earlier file at `path` stays as it was."""
+        table = {
+            "columns": [column.description() for column in self.codec.columns],
+            "backend": self.backend,
+            "rows": self.rows,
+            "reading": asdict(self.reading),
+            "set_aside": [[str(name), reason] for name, reason in self.set_aside.items()],
+        }
+        tensors = {**self.density.state_dict(), "table.information": self.information}
+        io.write(path, self.density.description() | {"table": table}, tensors)
+
+    @classmethod
+    def rebuild(cls, density: TreeDensity, table: dict[str, Any], information: torch.Tensor) -> "TableModel":
+        codec = Codec([column_from(own) for own in table["columns"]])
+        return cls(
+            density,
+            codec,
+            table["backend"],
+            table["rows"],
+            Reading(**table["reading"]),
+            dict(table["set_aside"]),
+            information,
+        )
+
+    def _lines(self) -> list[tuple[str, ...]]:
+        lines = [("column", "kind", "parents (nats)", "values")]
+        for place, (own, parents) in enumerate(zip(self.codec.columns, self.density.structure.parents, strict=True)):
+            heaviest = sorted(parents, key=lambda parent: -float(self.information[parent, place]))
+            above = [f"{self.codec.names[parent]} ({self.information[parent, place]:.2f})" for parent in heaviest[:3]]
+            lines.append(
+                (str(own.name), own.kind, ", ".join(above) + f", +{len(parents) - 3}" * (len(parents) > 3), own.detail)
+            )
+        return lines + [(str(name), "set aside", "", reason) for name, reason in self.set_aside.items()]
+
+    def _title(self) -> str:
+        mixture = f", {self.density.components} components" * (self.density.components > 1)
+        return f"TableModel of {self.rows:,} rows: {len(self.columns)} columns, {len(self.edges)} edges{mixture}"
+
+    def __repr__(self) -> str:
+        lines = [[cell if cell.isprintable() else repr(cell) for cell in line] for line in self._lines()]
+        widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
+        return "\n".join([self._title(), *("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)])
+
+    def _repr_html_(self) -> str:
+        head, *body = ([html.escape(cell).replace("$", "<span>$</span>") for cell in line] for line in self._lines())
+        rows = [
+            "".join(f'<{tag} style="text-align:left">{cell}</{tag}>' for cell in line)
+            for tag, line in [("th", head), *(("td", own) for own in body)]
+        ]
+        ignored = "tex2jax_ignore mathjax_ignore"
+        return f'<table class="{ignored}"><caption>{self._title()}</caption><tr>{"</tr><tr>".join(rows)}</tr></table>'
+
+
+def _plottable(column: Any, array: pa.Array) -> np.ndarray:
+    values = as_floats(column.name, array)
+    return 1970 + values / (365.2425 * 86_400) if column.kind == "date" else values

@@ -1,0 +1,187 @@
+"""Telling what a column of text holds: numbers, dates, booleans or labels. It never guesses between two readings."""
+
+import warnings
+from collections.abc import Collection, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from pandas.tseries.api import guess_datetime_format
+
+from .frames import distinct
+from .reading import Reading, unescaped
+
+GAPS = ("NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#N/A", "<NA>", "?")
+"""In any column of a CSV file. In a data frame these are labels, unless the rest of the column is numbers."""
+_GAPS_AMONG_NUMBERS = {
+    *map(str.lower, GAPS),
+    "none",
+    "nat",
+    "missing",
+    "n.a.",
+    "-",
+    "--",
+    "\u2013",
+    "\u2014",
+    ".",
+    r"\n",
+}
+_AFFIXES = r"^([-+]?)[$€£¥]\s*|\s*[%$€£¥]$"
+_SPACING = "[ '\u2019\u00a0\u202f]"
+_NUMBER = (
+    r"^[-+]?(?:(?:\d+|[1-9]\d{{0,2}}(?:{group}\d{{3}})+)(?:{point}\d*)?|{point}\d+)(?:[eE][-+]?\d+)?$"
+    r"|^[-+]?(?i:inf|infinity)$"
+)
+_NUMBERS = {".": _NUMBER.format(group=",", point=r"\."), ",": _NUMBER.format(group=r"\.", point=",")}
+
+
+def _matches(texts: pa.Array, pattern: str) -> np.ndarray:
+    return pc.match_substring_regex(texts, pattern).to_numpy(zero_copy_only=False)
+
+
+def _is_in(texts: pa.Array, options: Iterable[str]) -> np.ndarray:
+    return pc.is_in(texts, pa.array(list(options), texts.type)).to_numpy(zero_copy_only=False)
+
+
+@dataclass
+class Text:
+    """A column of text, examined through its different values."""
+
+    name: Hashable
+    array: pa.Array
+    reading: Reading
+    is_from_file: bool
+
+    def __post_init__(self) -> None:
+        values, self.places = distinct(self.array)
+        self.raw = values.cast(pa.large_string())
+        self.values = pc.utf8_normalize(pc.utf8_trim_whitespace(self.raw), "NFC")
+        self.counts = np.bincount(self.places, minlength=len(values) + 1)[:-1]
+        stated = self.reading.missing
+        self.is_gap = _is_in(self.values, ["", *(stated or ())])
+        self.is_marker = self.is_gap | _is_in(pc.utf8_lower(self.values), _GAPS_AMONG_NUMBERS if stated is None else ())
+        digits = pc.replace_substring_regex(pc.replace_substring(self.values, "\u2212", "-"), _AFFIXES, r"\1")
+        for _ in range(2):
+            digits = pc.replace_substring_regex(digits, rf"(\d){_SPACING}(\d{{3}})\b", r"\1\2")
+        self.digits = digits
+        self.is_number = {point: _matches(digits, pattern) for point, pattern in _NUMBERS.items()}
+
+    def _spread(self, values: pa.Array, is_gap: np.ndarray) -> pa.Array:
+        return values.take(pa.array(self.places, mask=np.append(is_gap, True)[self.places]))
+
+    def _error(self, is_bad: np.ndarray, problem: str) -> ValueError:
+        row = int(np.append(is_bad, False)[self.places].argmax())
+        value = self.values[self.places[row]].as_py()
+        return ValueError(f'column "{self.name}" holds {value!r} in row {row + self.is_from_file}, {problem}')
+
+    def share(self, chosen: np.ndarray) -> float:
+        return float(self.counts[chosen].sum() / max(1, self.counts[~self.is_marker].sum()))
+
+    @property
+    def decimal(self) -> str | None:
+        """The only decimal mark under which this is a column of numbers, if there is just one."""
+        fits = [point for point, found in self.is_number.items() if (found | self.is_marker).all()]
+        return fits[0] if len(fits) == 1 else None
+
+    def looks_numeric(self) -> bool:
+        """Whether it is a column of numbers, perhaps with a few strays. Codes such as 007 are labels."""
+        is_number = self.is_number["."] | self.is_number[","]
+        if self.share(_matches(self.values, r"^0\d+$")) > 0 or _matches(self.values, r"^\d{17,}$").any():
+            return False
+        is_few = is_number.sum() <= 20 and not _matches(self.digits, r"\d[.,]\d")[is_number].any()
+        if (is_number | self.is_marker).all():  # in a data frame, a few whole numbers were made text on purpose
+            return is_number.any() and (self.is_from_file or not is_few or bool((self.is_marker & ~self.is_gap).any()))
+        strays = self.counts[~is_number & ~self.is_marker]
+        return self.share(is_number) >= (0.9 if len(strays) > 3 else 0.5) and (
+            not is_few or strays.sum() == 1 < is_number.sum()
+        )
+
+    def numbers(self, decimal: str | None) -> pa.Array:
+        """`decimal` is the mark that the rest of the table uses, if that is known."""
+        point = self.reading.decimal or self.decimal or decimal
+        if (
+            point is None
+            and self.is_number["."].all(where=~self.is_marker)
+            and (has_comma := _matches(self.digits, ",")).any()
+        ):
+            raise self._error(has_comma, 'whose comma may mark decimals or thousands; set decimal to "," or "."')
+        point = point or max(self.is_number, key=lambda own: self.is_number[own].sum())
+        if (is_stray := ~self.is_number[point] & ~self.is_marker).any():
+            raise self._error(
+                is_stray,
+                "among numbers. If that marks a gap, list it in missing; if the column is labels, list it in "
+                "categorical; if the header lies further down, set skip_rows",
+            )
+        plain = pc.replace_substring(pc.replace_substring(self.digits, "," if point == "." else ".", ""), ",", ".")
+        values = pc.if_else(pa.array(self.is_marker), "0", plain).cast(pa.float64())
+        is_whole = _matches(plain, r"^[-+]?\d{1,15}$").all(where=~self.is_marker)
+        return self._spread(values.cast(pa.int64()) if is_whole else values, self.is_marker)
+
+    def booleans(self) -> pa.Array | None:
+        lower = pc.utf8_lower(self.values)
+        is_true = _is_in(lower, ["true"])
+        is_boolean = is_true | _is_in(lower, ["false"])
+        return (
+            self._spread(pa.array(is_true), ~is_boolean)
+            if is_boolean.any() and (is_boolean | self.is_marker).all()
+            else None
+        )
+
+    def dates(self, known: str | None = None) -> tuple[pa.Array, str] | None:
+        """The dates and their format. `known` is one that settles a doubt between two."""
+        is_shaped = _matches(
+            self.values,
+            r"^\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}\b|\b(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\b.*\d{2}$",
+        )
+        if not self.reading.date_format and self.share(is_shaped) < 0.9:
+            return None
+        texts = self.values.to_pandas().mask(self.is_marker)
+        first = self.values[int(is_shaped.argmax())].as_py()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about the order of day and month, which is settled below
+            guesses = [guess_datetime_format(first, dayfirst=order) for order in (False, True)]
+        if first[:4].isdigit():
+            guesses = ["ISO8601", guesses[0]]
+        elif guesses == [None, None]:
+            guesses = [f"%{a}{mark}%{b}{mark}%y" for mark in "/.-" for a, b in ("dm", "md", "db")]
+        forms = [self.reading.date_format, "ISO8601"] if self.reading.date_format else guesses
+        has_zone = bool(_matches(self.values, r"\d:\d\d.*(Z|[-+]\d\d:?\d\d)$").any())
+        readings = {form: pd.to_datetime(texts, format=form, errors="coerce", utc=has_zone) for form in forms if form}
+        if not (readings := {form: own for form, own in readings.items() if self.share(own.notna().to_numpy()) > 0}):
+            return None
+        best = max(readings, key=lambda form: (readings[form].notna().sum(), form == known))
+        if (is_stray := readings[best].isna().to_numpy() & ~self.is_marker).any():
+            if self.share(is_stray) > 0.5:
+                return None
+            raise self._error(is_stray, f"which is no date of the form {best}; mend it, or list it in missing")
+        for other in readings.values():
+            differs = (other != readings[best]).to_numpy() & ~self.is_marker
+            if best != known and differs.any() and other.notna().sum() == readings[best].notna().sum():
+                raise self._error(
+                    differs, 'whose day and month could be either way round; set date_format, such as "%d/%m/%Y"'
+                )
+        return self._spread(pa.array(readings[best]), self.is_marker), best
+
+    def labels(self, known: Collection[Any] = ()) -> pa.Array:
+        """A level that is `known` is never taken for a gap."""
+        if not self.is_from_file:
+            return (
+                self.array
+                if self.reading.missing is None
+                else self._spread(self.raw, self.is_gap).cast(self.array.type)
+            )
+        values = self.values
+        if _matches(values, "^'").any():
+            values = pa.array(map(unescaped, values.to_pylist()), values.type)
+        return self._spread(
+            values, self.is_gap | _is_in(values, set(GAPS).difference(known) if self.reading.missing is None else ())
+        )
+
+    def odd_markers(self, parsed: pa.Array) -> list[str]:
+        """The texts that became gaps in `parsed`, other than the commonest spellings."""
+        lost = np.unique(self.places[parsed.is_null().to_numpy(zero_copy_only=False)])
+        texts = self.values.take(lost[lost < len(self.values)]).to_pylist()
+        return sorted(set(texts) - {"", "NA", "NaN", "nan", *(self.reading.missing or ())})
