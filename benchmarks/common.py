@@ -94,8 +94,15 @@ def planted_values(rows, size, links=("linear",)):
     return columns.T.contiguous(), {frozenset(edge) for edge in enumerate(parents) if edge[1] is not None}
 
 
+def in_fresh_process(setup, job):
+    """The seconds that the statement `job` takes after `setup`, and the peak megabytes before and after it (Linux)."""
+    peak = "int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]) // 1024"
+    lines = ["import time, torch, tree_density as td", "td.fit", setup, f"before, began = {peak}, time.perf_counter()"]
+    script = "\n".join([*lines, job, f"print(time.perf_counter() - began, before, {peak})"])
+    seconds, before, after = subprocess.check_output([sys.executable, "-c", script]).split()
+    return float(seconds), int(before), int(after)
+
+
 def added_megabytes(setup, job):
-    """What the statement `job` adds to the peak memory of a fresh process that has run `setup`."""
-    peak = "int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"  # Linux
-    script = f"import torch, tree_density as td\ntd.fit\n{setup}\nbefore = {peak}\n{job}\nprint({peak} - before)"
-    return int(subprocess.check_output([sys.executable, "-c", script])) // 1024
+    _, before, after = in_fresh_process(setup, job)
+    return after - before

@@ -1,6 +1,7 @@
 """The `tree-density` command. Heavy imports wait until a command runs, so that `--help` answers at once."""
 
 import difflib
+import io
 import os
 import sys
 import tomllib
@@ -27,10 +28,13 @@ _TRAINING = ("max_steps", "max_seconds", "batch_size", "learning_rate", "progres
 class _Program(click.Group):
     def main(self, *arguments: Any, **options: Any) -> Any:
         """Every error is one line on standard error, and so is every note."""
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")  # as every file is written, whatever the locale
         try:
             with warnings.catch_warnings():
                 warnings.showwarning = lambda message, *_, **__: click.echo(f"note: {message}", err=True)
-                return super().main(*arguments, **options | {"standalone_mode": False})
+                options["standalone_mode"] = False
+                return super().main(*arguments, **options)
         except click.exceptions.NoArgsIsHelpError as error:
             click.echo(error.format_message())
             sys.exit(2)
@@ -137,7 +141,7 @@ def _evidence(table: "td.TableModel", pairs: tuple[str, ...]) -> dict[Any, str]:
 def _parts(path: Path, reading: "td.Reading") -> Iterator["Frame"]:
     from .table.frames import Frame
 
-    return Frame.parts(path, reading, _PART_ROWS)
+    return Frame.parts(path, reading)
 
 
 def _write(parts: Any, output: Path | None, escape: bool) -> None:

@@ -91,7 +91,7 @@ def structure(graph: Structure, weights: Any = None, names: Sequence[Any] | None
     for parent, child in graph.edges:
         start, end = (x[parent] + len(labels[parent]) * points / 130, y[parent]), (x[child] - 0.05, y[child])
         share, is_main = float(shade(matrix[parent, child])), parent == main[child]
-        style = {
+        style: dict[str, Any] = {
             "color": _EDGES(share),
             "linewidth": (0.5 + (3 if is_small else 1.8) * share) * shrink,
             "alpha": 1 if is_main else 0.35,
@@ -103,7 +103,9 @@ def structure(graph: Structure, weights: Any = None, names: Sequence[Any] | None
         if is_small and is_main and weights is not None:
             middle = 0.4 * np.array(start) + 0.6 * np.array(end)
             patch = {"facecolor": "white", "edgecolor": "none", "pad": 0.8}
-            axes.text(*middle, f"{matrix[parent, child]:.2f}", ha="center", va="center", fontsize=7.5, bbox=patch)
+            axes.text(
+                middle[0], middle[1], f"{matrix[parent, child]:.2f}", ha="center", va="center", fontsize=7.5, bbox=patch
+            )
     if weights is not None and graph.edges:
         bar = figure.add_axes((0.3 / figure.get_figwidth(), 0.75 * bottom, 2.5 / figure.get_figwidth(), 0.12 * bottom))
         figure.colorbar(ScalarMappable(shade, _EDGES), bar, orientation="horizontal").set_label(
@@ -170,37 +172,41 @@ def samples(
     figure = _Figure(figsize=(12, 2.6 * rows + 0.3), layout="constrained")
     for place in range(shown):
         axes = figure.add_subplot(rows, 4, place + 1, yticks=[])
-        both = np.concatenate(columns[place])
-        low, high = np.nanquantile(both, [0.002, 0.998])
-        values = np.unique(both[(both >= low) & (both <= high)])
-        bins = (
-            np.linspace(low, high, 31)
-            if len(values) > 40
-            else np.arange(
-                low,
-                high + 1.5 * (step := np.diff(values).min(initial=np.inf) if len(values) > 1 else 1),
-                max(step, (high - low) / 60),
-            )
-            - step / 2
-        )
+        bins = _bins(np.concatenate(columns[place]))
         for own, colour, label in zip(columns[place], (_DATA, _SAMPLES), ("data", "samples"), strict=True):
-            axes.hist(own[~np.isnan(own)], bins, density=True, color=colour, alpha=0.5, label=label)
+            axes.hist(
+                own[~np.isnan(own)],
+                bins,
+                density=True,
+                color=colour,
+                alpha=0.5,
+                label=label,
+                rwidth=0.8 if place in levels else 1,
+            )
         _name_axis(axes, "x", labels[place], levels.get(place))
     generator = np.random.default_rng(0)
     for number, edge in enumerate(edges):
         axes = figure.add_subplot(rows, 4, 4 * rows - 3 + number)
         for side, colour in enumerate((_DATA, _SAMPLES)):
             chosen = generator.permutation(len(columns[0][side]))[:600]
-            spread = (
+            x, y = (
                 columns[node][side][chosen]
                 + (node in levels) * (generator.uniform(0, 0.3, len(chosen)) - 0.32 * (1 - side))
                 for node in edge
             )
-            axes.scatter(*spread, s=6, color=colour, alpha=0.45, linewidths=0)
+            axes.scatter(x, y, s=6, color=colour, alpha=0.45, linewidths=0)
         for axis, node in zip("xy", edge, strict=True):
             _name_axis(axes, axis, labels[node], levels.get(node))
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
     return figure
+
+
+def _bins(values: np.ndarray) -> list[float]:
+    """About 30, each of a whole number of steps if the values lie on a grid."""
+    low, high = np.nanquantile(values, [0.002, 0.998], method="nearest")
+    step = np.diff(np.unique(values[(values >= low) & (values <= high)])).min(initial=high - low) or 1.0
+    width = step * np.ceil((high - low + step) / step / 30 - 1e-6) if high - low > 45 * step else step
+    return (np.arange(low, high + 1.5 * width, width) - step / 2).tolist()
 
 
 def _name_axis(axes: Axes, which: str, name: str, levels: Sequence[str] | None) -> None:

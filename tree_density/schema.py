@@ -70,15 +70,20 @@ class Schema:
         is_code = (x >= 0) & (x < levels) & (x == x.floor())
         return torch.where(levels > 0, is_code, x.isfinite())
 
-    def check(self, x: Tensor, name: str = "x", summary: "Summary | None" = None, allow_gaps: bool = False) -> None:
-        """Raise an error that names the first cell of the matrix `x` that is not valid."""
-        summary = summary or Summary(x)
+    def accepts(self, summary: "Summary", allow_gaps: bool) -> np.ndarray:
+        """Whether each column of the summarised rows is valid."""
         codes = self.discrete
-        low = summary.low if x.is_signed() else np.zeros(len(self))
+        low = summary.low if summary.x.is_signed() else np.zeros(len(self))
         valid = (low > -np.inf) & (summary.high < np.inf) & (allow_gaps | ~summary.has_gaps)
         valid[codes] &= (low[codes] >= 0) & (summary.high[codes] < self.array[codes])
         valid[codes] &= summary.is_whole(codes)
-        if valid.all():
+        return valid
+
+    def check(
+        self, x: Tensor, name: str = "x", summary: "Summary | None" = None, allow_gaps: bool = False, first_row: int = 0
+    ) -> None:
+        """Raise an error that names the first cell of the matrix `x` that is not valid."""
+        if (valid := self.accepts(summary or Summary(x), allow_gaps)).all():
             return
         column = int(valid.argmin())
         cells = x[:, column]
@@ -93,7 +98,7 @@ class Schema:
                 f"its codes are the whole numbers 0..{self.levels[column] - 1}. "
                 "If it is not categorical, list only the columns that are in discrete="
             )
-        raise ValueError(f"column {column} of {name} holds {value} in row {row}; {advice}")
+        raise ValueError(f"column {column} of {name} holds {value} in row {first_row + row}; {advice}")
 
 
 class Summary:

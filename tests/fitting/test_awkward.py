@@ -108,7 +108,7 @@ def with_cell(value):
         (torch.zeros(5), {}, "2-d"),
         (torch.zeros(5, 2, 2), {}, "2-d"),
         (torch.zeros(1, 50_000), {}, "limit is 40,000"),
-        (torch.randn(3, 10_001), {}, "limit for the binned estimator"),
+        (torch.randn(3, 10_001).fill_diagonal_(math.nan), {}, "with gaps the limit"),
         (torch.full((2, 100), 1000), {}, "limit for counting"),
         ([["a", "b"]], {}, "real numbers"),
         (with_cell(0), {"weights": -torch.ones(20)}, "not negative"),

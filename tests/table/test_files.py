@@ -27,6 +27,7 @@ FORMS = {
     "spaces": lambda data: data.to_csv(index=False).replace(",", " , "),
     "an index": lambda data: data.to_csv(),
     "thousands": lambda data: data.assign(spend=data.spend.map("${:,.2f}".format)).to_csv(index=False),
+    "full-width digits": lambda data: data.to_csv(index=False).replace(".5", "\uff0e\uff15"),
     "day first": lambda data: data.to_csv(index=False, date_format="%d/%m/%Y"),
     "month names": lambda data: data.to_csv(index=False, date_format="%d %b %Y"),
     "a trailing separator": lambda data: data.to_csv(index=False, lineterminator=",\n"),
@@ -76,6 +77,16 @@ def test_ambiguous_and_broken_files_are_refused(text, message, tmp_path):
     (path := tmp_path / "data.csv").write_text(text)
     with pytest.raises(ValueError, match=message):
         td.fit_table(path)
+
+
+def test_negatives_as_accounts_write_them(tmp_path):
+    (path := tmp_path / "data.csv").write_text("a,b\n(1.5),x\n2.5-,x\n7,y\n")
+    assert td.fit_table(path).impute(path).a.tolist() == [-1.5, -2.5, 7]
+
+
+def test_levels_that_look_like_slips_are_pointed_out():
+    with pytest.warns(td.TableNote, match='"male", "MALE"'):
+        td.fit_table(pd.DataFrame({"sex": ["male", "MALE", "female"] * 9}))
 
 
 def test_parquet_keeps_its_types(people, tmp_path):

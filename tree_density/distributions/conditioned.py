@@ -28,7 +28,7 @@ class ConditionedDistribution(dist.TorchDistribution):
     arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}
 
     def __init__(self, joint: "TreeDistribution", evidence: Tensor) -> None:
-        self.joint = joint
+        self.joint, evidence = joint, evidence.to(joint.factorisation.loc.device)
         query = Query(joint.factorisation, evidence, joint.context, joint.tolerance)
         shape = torch.broadcast_shapes(query.shape, joint.batch_shape)
         self.evidence, self.has_rsample = evidence.expand(*shape, -1), joint.factorisation.is_linear
@@ -66,7 +66,7 @@ class ConditionedDistribution(dist.TorchDistribution):
 
     def _merged(self, x: Any) -> tuple[Tensor, Tensor]:
         """The cells of both `x` and the evidence, and which rows disagree on one."""
-        x = self.joint.rows(x)[0]
+        x = self.joint.rows(x)[0].to(self.evidence.device)
         try:
             is_given = ~torch.broadcast_tensors(self.evidence, x)[0].isnan()
         except RuntimeError:

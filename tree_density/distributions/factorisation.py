@@ -99,7 +99,7 @@ class Factorisation:
 
     def columns(self, x: Tensor) -> Tensor:
         """(rows, variables) data as standardised columns, with a last row of zeros for empty slots."""
-        size = len(self)
+        size, x = len(self), x.to(self.loc.device)
         if len(self.layout.schema.continuous):
             x = (x - self.loc[:size]) / self.scale[:size]
         columns = self.loc.new_empty(size + 1, len(x))

@@ -20,6 +20,7 @@ class Query:
     """Its results are in the data's units, with the batch flattened to one axis of rows."""
 
     def __init__(self, model: Factorisation, x: Tensor, context: Tensor | None, tolerance: Tolerance | None) -> None:
+        x = x.to(model.loc.device)
         self.model, self.x, self.tolerance = model, x, tolerance
         self.shape, self.contexts, leading = batch_shape(x, context), None, 0
         if context is not None:  # rows share their context along the trailing axes that it does not span

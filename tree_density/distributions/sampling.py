@@ -1,7 +1,9 @@
 """Drawing rows: level by level, or by contraction where a tree is deep."""
 
 from collections.abc import Callable
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -58,7 +60,7 @@ def _choose_sweep(model: Factorisation, count: int) -> tuple[Sweep, int]:
 
 @torch.no_grad()
 def _drawn_where_missing(model: Factorisation, values: Tensor, context: Tensor | None) -> Tensor:
-    sweep = _by_level(model)
+    sweep = _by_level(model, values.isnan().any(1).cpu().numpy())
     parts = [
         sweep(span.stop - span.start, None, None if context is None else context[:, span], values[:, span])
         for span in spans(values.shape[1], _level_rows(model))
@@ -78,7 +80,8 @@ def _level_rows(model: Factorisation) -> int:
     return per_chunk(max(widest, len(model) // 4), model.loc.device, 1 << 21, least=256)
 
 
-def _by_level(model: Factorisation) -> Callable[..., Tensor]:
+def _by_level(model: Factorisation, has_gaps: np.ndarray | None = None) -> Callable[..., Tensor]:
+    """With `has_gaps` for each variable, the sweep takes `fixed` values, and draws only where they are NaN."""
     schedule, device = model.layout.schedule, model.loc.device
     runs = [
         term._replace(parents=index(links, device)).split(sizes)
@@ -87,10 +90,13 @@ def _by_level(model: Factorisation) -> Callable[..., Tensor]:
     steps = [[runs[factor][run] for factor, run in level.steps] for level in schedule.levels]
     position = index(schedule.position, device)
     sizes = [len(term.nodes) for terms in steps for term in terms]
+    is_open: Any = (
+        [] if has_gaps is None else np.add.reduceat(has_gaps[schedule.position.argsort()], np.cumsum(sizes) - sizes)
+    )
 
     def sweep(count: int, noise: Tensor | None, context: Tensor | None, fixed: Tensor | None = None) -> Tensor:
         noises = None if noise is None else iter(noise.index_select(0, position.argsort()).split(sizes))
-        zeros = model.loc.new_zeros(1, count)
+        zeros, opens = model.loc.new_zeros(1, count), iter(is_open)
         drawn: list[list[Tensor]] = []
         for level, terms in zip(schedule.levels, steps, strict=True):
             known = torch.cat([zeros, *(block for source in level.sources for block in drawn[source])])
@@ -99,11 +105,9 @@ def _by_level(model: Factorisation) -> Callable[..., Tensor]:
                 factor, given = term.factor, term.given(known, context)
                 if fixed is not None:
                     own = fixed[term.nodes]
-                    drawn[-1].append(
-                        torch.where(gaps, factor.sample(given), own) if (gaps := own.isnan()).any() else own
-                    )
-                    continue
-                drawn[-1].append(factor.sample(given) if noises is None else factor.from_noise(next(noises), given))
+                    drawn[-1].append(torch.where(own.isnan(), factor.sample(given), own) if next(opens) else own)
+                else:
+                    drawn[-1].append(factor.sample(given) if noises is None else factor.from_noise(next(noises), given))
         return torch.cat([block for blocks in drawn for block in blocks]).index_select(0, position)
 
     return sweep

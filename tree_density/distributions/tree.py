@@ -13,6 +13,7 @@ from pyro.util import ignore_jit_warnings
 from torch import Tensor
 from torch.distributions import constraints
 
+from ..data.sources import dense_parts, is_sparse
 from ..schema import Schema, Summary
 from ..structure import Structure
 from ..tensors import as_tensor, recomputed, whole_number
@@ -67,7 +68,7 @@ class TreeDistribution(dist.TorchDistribution):
         model = self.factorisation
         if hasattr(x, "columns"):
             raise TypeError("x must be a tensor or an array; for a data frame, use the model from td.fit_table")
-        x = as_tensor(x, "x").to(model.loc.device)
+        x = as_tensor(x, "x")  # it stays where it is, and is moved a chunk at a time
         if x.shape[-1:] != self.event_shape:
             raise ValueError(f"x must have {len(model)} columns, but has shape {tuple(x.shape)}")
         if not x.numel():
@@ -83,6 +84,8 @@ class TreeDistribution(dist.TorchDistribution):
 
     def log_prob(self, value: Any) -> Tensor:
         """The log-density of each row of `value`. Its NaN cells are summed or integrated out."""
+        if is_sparse(value) and not self.batch_shape:
+            return torch.cat([self.log_prob(part) for part in dense_parts(value)])
         value, has_gaps = self.rows(value)
         if has_gaps:
             with ignore_jit_warnings():

@@ -1,7 +1,7 @@
 """Continuous nodes that are Gaussian about a linear function of their parents."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -55,13 +55,16 @@ class LinearGaussian(Factor):
         return self.log_scale.bias[:, 0, 0] < math.log(2 * SMALLEST_SCALE)
 
     def start(self, batch: Batch) -> None:
-        self.solve([batch], smoothing=None, shrink=True)
+        self.solve([batch], None, lambda *_: None, shrink=True)
 
-    def solve(self, batches: Iterable[Batch], smoothing: float | None, shrink: bool = False) -> None:
-        """Fit in closed form, reading `batches` twice if there are discrete parents."""
-        variance = self.solve_moments(moments(self.loc, batches), smoothing, shrink)
+    def solve(
+        self, batches: Iterable[Batch], smoothing: float | None, add: Callable[..., None], shrink: bool = False
+    ) -> None:
+        """Fit in closed form, reading `batches` twice if there are discrete parents. `add` is as for a table."""
+        add(sums := moments(self.loc, batches))
+        variance = self.solve_moments(sums, smoothing, shrink)
         if self.log_scale.effects is not None:
-            self._solve_level_scales(batches, variance, 1.0 if smoothing is None else smoothing)
+            self._solve_level_scales(batches, variance, 1.0 if smoothing is None else smoothing, add)
 
     def solve_moments(self, sums: Tensor, smoothing: float | None, shrink: bool = False) -> Tensor:
         """Set the mean and the pooled variance from the result of `moments`, and return that variance."""
@@ -76,9 +79,11 @@ class LinearGaussian(Factor):
         self.loc.assign(coefficients[:, None])
         self.log_scale.bias.copy_(variance.clamp(min=SMALLEST_SCALE**2).log()[:, None, None] / 2)
 
-    def _solve_level_scales(self, batches: Iterable[Batch], variance: Tensor, smoothing: float) -> None:
+    def _solve_level_scales(
+        self, batches: Iterable[Batch], variance: Tensor, smoothing: float, add: Callable[..., None]
+    ) -> None:
         """Give each level the variance of its rows and of `smoothing` imagined ones of pooled variance."""
-        effects = self.log_scale.effects
+        effects, slots = self.log_scale.effects, self.log_scale.offsets.shape[1]
         assert effects is not None
         count, scatter = torch.zeros(2, *effects[:, 0].shape, dtype=torch.float64, device=effects.device)
         for value, given, weights in batches:
@@ -87,11 +92,12 @@ class LinearGaussian(Factor):
             ones = torch.ones_like(squares) if weights is None else weights.unsqueeze(-2).expand_as(squares)
             for total, part in (count, ones), (scatter, ones * squares):
                 total.scatter_add_(1, positions.flatten(1), part.expand_as(positions).flatten(1))
+        add(count, scatter)
         pooled = variance.clamp(min=SMALLEST_SCALE**2)[:, None]
         own = torch.where(count > 0, (scatter + smoothing * pooled) / (count + smoothing), pooled)
         # An empty slot has one level, which holds every row. The parents in the others share the credit.
-        informative = count < count.sum(1, keepdim=True) / positions.shape[1] * (1 - 1e-9)
-        parents = ((count * informative).sum(1) / count.sum(1) * positions.shape[1]).clamp(min=1)
+        informative = count < count.sum(1, keepdim=True) / slots * (1 - 1e-9)
+        parents = ((count * informative).sum(1) / count.sum(1) * slots).clamp(min=1)
         ratio = own.clamp(min=SMALLEST_SCALE**2) / pooled
         effects[:, 0] = ratio.log() * informative / (2 * parents[:, None])
 

@@ -99,17 +99,37 @@ class Logistic(Factor):
         assert self.shifts is not None
         return self.crossed(value, given, self.shared_logits(given), self.shifts)
 
+    def _shared_by_level(self, rows: int) -> Tensor:
+        codes = torch.arange(rows).to(self.bias).expand(len(self.bias), 1, -1)
+        return self.shared_logits(Given(codes[:, :0], codes))[..., None]
+
+    def log_tables(self, shifts: Tensor) -> Tensor:
+        """In a forest: (nodes, level, parent's level, components)."""
+        logits = self._shared_by_level(shifts.shape[2]) + shifts.clamp(-LARGEST_SHIFT, LARGEST_SHIFT)
+        total = log_normaliser(logits)
+        return torch.cat([-total, (logits - total).clamp(min=-1e4)], 1)
+
+    def set_tables(self, tables: Tensor) -> None:
+        """Set the shifts so that `log_tables` gives these probabilities, as nearly as it can."""
+        assert self.shifts is not None
+        logits = tables[:, 1:].clamp(min=1e-30).log() - tables[:, :1].clamp(min=1e-30).log()
+        self.shifts.copy_((logits - self._shared_by_level(tables.shape[2])).clamp(-LARGEST_SHIFT, LARGEST_SHIFT))
+
+    def cells(self, value: Tensor, given: Given) -> Tensor:
+        """In a forest: (cells of `log_tables`, rows) indicators."""
+        assert self.shifts is not None
+        levels, above = (
+            _indicators(value[:, None], self.logits + 1),
+            _indicators(self.shift_rows(given), self.shifts.shape[2]),
+        )
+        return (levels[:, :, None] & above[:, None]).flatten(0, 2).to(value.dtype)
+
     def crossed(self, value: Tensor, given: Given, logits: Tensor, shifts: Tensor) -> Tensor:
         """(components, rows) sums over the nodes, from the `shared_logits` and any `shifts`, by matrix products."""
-        shifts, levels = shifts.clamp(-LARGEST_SHIFT, LARGEST_SHIFT), self.logits + 1
-        steps = torch.arange(max(levels, shifts.shape[2]), dtype=value.dtype, device=value.device)[:, None]
-        is_level = (value[:, None] == steps[:levels]).to(value.dtype)
         if self.is_tabular:
-            codes = steps[: shifts.shape[2]].T.expand(len(value), 1, -1)
-            own = self.shared_logits(Given(codes[:, :0], codes))[..., None] + shifts
-            tables = torch.cat([-log_normaliser(own), own - log_normaliser(own)], 1).clamp(min=-1e4)
-            cells = is_level[:, :, None] * (self.shift_rows(given) == steps[: shifts.shape[2]])[:, None]
-            return tables.flatten(0, 2).T @ cells.flatten(0, 2)
+            return self.log_tables(shifts).flatten(0, 2).T @ self.cells(value, given)
+        shifts, levels = shifts.clamp(-LARGEST_SHIFT, LARGEST_SHIFT), self.logits + 1
+        is_level = _indicators(value[:, None], levels).to(value.dtype)
         # With p and q the softmaxes of the logits and of the shifts, a level's probability is p q / sum(p q).
         shifts = shifts[:, :, 0]
         p, q = (
@@ -118,6 +138,10 @@ class Logistic(Factor):
         )
         total = shifts.flatten(0, 1).T @ is_level[:, 1:].flatten(0, 1) + log_prob_of(value, logits).sum(0)
         return total - log_normaliser(shifts).sum(0).T - _log_overlaps(q, p)
+
+
+def _indicators(codes: Tensor, levels: int) -> Tensor:
+    return codes == torch.arange(levels, dtype=codes.dtype, device=codes.device)[:, None]
 
 
 def log_normaliser(logits: Tensor) -> Tensor:

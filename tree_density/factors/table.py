@@ -1,7 +1,7 @@
 """Discrete nodes whose parents are all discrete: conditional probability tables."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Self
 
 import torch
@@ -81,12 +81,13 @@ class Table(Factor):
             code.add_(cumulative.gather(1, self.cells(probe, given)).le_(uniform), alpha=1 << bit)
         return code
 
-    def solve(self, batches: Iterable[Batch], smoothing: float | None) -> None:
-        """Fit in closed form."""
+    def solve(self, batches: Iterable[Batch], smoothing: float | None, add: Callable[..., None]) -> None:
+        """Fit in closed form. `add` sums tensors over the processes that share the fit."""
         counts = torch.zeros_like(self.logits, dtype=torch.float64)
         for value, given, weights in batches:
             weights = counts.new_ones(()) if weights is None else weights
             counts.flatten(1).scatter_add_(1, self.cells(value, given), weights.expand(value.shape))
+        add(counts)
         self.set_counts(counts, smoothing)
 
     def set_counts(self, counts: Tensor, smoothing: float | None) -> None:

@@ -6,6 +6,8 @@ from typing import Any, Literal
 import torch
 from torch.distributions import Distribution
 
+from ..data.reading import read_rows
+from ..data.rows import Rows
 from ..distributions.divergence import as_distribution, exact_form, levels_of
 from ..distributions.gaussian_form import GaussianForm
 from ..distributions.table_form import TableForm
@@ -13,7 +15,6 @@ from ..distributions.tree import TreeDistribution
 from ..factors.base import Factor
 from ..information.pairs import Penalty
 from ..models.density import TreeDensity
-from ..rows import Rows, read_rows
 from ..schema import Discrete
 from ..search.constraints import Constraints
 from ..structure import Structure, as_structure

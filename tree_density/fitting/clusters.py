@@ -6,12 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..data.rows import Rows
 from ..distributions.factorisation import Factorisation
 from ..factors.gaussian import LinearGaussian
 from ..inference.states import draw_states
 from ..information.counts import Indicators
 from ..models.density import TreeDensity
-from ..rows import Rows
 from ..structure import Structure
 from ..tensors import index, per_chunk
 from .factors import Recipe, fit_factors

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..data.rows import Rows
 from ..distributions.engines.elimination import EliminationEngine
 from ..distributions.engines.gibbs import Gibbs
 from ..distributions.engines.importance import ImportanceEngine
 from ..distributions.engines.quadrature import QuadratureEngine
 from ..distributions.factorisation import Factorisation
 from ..distributions.query import Query
-from ..rows import Rows
 from ..tensors import per_chunk, spans
 
 _SWEEPS = 6

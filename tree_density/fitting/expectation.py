@@ -7,7 +7,8 @@ from dataclasses import replace
 import torch
 from torch.nn.functional import pad
 
-from ..distributions.engines.base import Evidence
+from ..data.rows import Rows
+from ..distributions.engines.base import Engine, Evidence
 from ..distributions.engines.gaussian import GaussianEngine
 from ..distributions.factorisation import Factorisation
 from ..distributions.query import Query
@@ -15,8 +16,7 @@ from ..factors.base import Batch
 from ..factors.gaussian import LinearGaussian
 from ..factors.regression import moments
 from ..factors.table import Table
-from ..rows import Rows
-from ..tensors import index
+from ..tensors import index, per_chunk
 
 _MAX_ROUNDS = 300
 _PROGRESS = 1e-3  # nats for each variable, in total over the rows
@@ -32,10 +32,11 @@ def maximise(model: Factorisation, rows: Rows, smoothing: float | None) -> None:
         last = score
 
 
-def _weighted(query: Query, rows: Rows) -> Iterator[tuple[Evidence, torch.Tensor]]:
-    weights, start = rows.row_weights, 0
-    for block in query.blocks():
-        yield block, weights[start : (start := start + block.rows)]
+def _blocks(model: Factorisation, rows: Rows) -> Iterator[tuple[Engine, Evidence, torch.Tensor]]:
+    for chunk in rows.chunks(per_chunk(len(model), rows.device, 1 << 24)):
+        query, weights, start = Query(model, chunk.values, chunk.context, None), chunk.row_weights, 0
+        for block in query.blocks():
+            yield query.engine, block, weights[start : (start := start + block.rows)]
 
 
 def _table_step(model: Factorisation, rows: Rows, smoothing: float | None) -> float:
@@ -43,34 +44,36 @@ def _table_step(model: Factorisation, rows: Rows, smoothing: float | None) -> fl
     tables = [term.factor for term in model.terms if isinstance(term.factor, Table)]
     free = [table.unnormalised() for table in tables]
     terms = [term._replace(factor=own) for term, own in zip(model.terms, free, strict=True)]
-    query, total = Query(replace(model, terms=terms), rows.values, rows.context, None), 0.0
+    total = model.loc.new_zeros((), dtype=torch.float64)
     counts = [torch.zeros_like(table.logits, dtype=torch.float64) for table in tables]
-    for block, weights in _weighted(query, rows):
+    for engine, block, weights in _blocks(replace(model, terms=terms), rows):
         with torch.enable_grad():
-            score = query.engine.log_evidence(block).double() @ weights
+            score = engine.log_evidence(block).double() @ weights
             for count, part in zip(counts, torch.autograd.grad(score, [own.logits for own in free]), strict=True):
                 count += part
-        total += float(score)
+        total += score.detach()
+    rows.team.add(total, *counts)
     for table, count in zip(tables, counts, strict=True):
         table.set_counts(count.clamp_(min=0), smoothing)
-    return total
+    return float(total)
 
 
 def _gaussian_step(model: Factorisation, rows: Rows, smoothing: float | None) -> float:
     """The expected moments are those of the posterior means, plus the posterior covariances."""
-    query, total = Query(model, rows.values, rows.context, None), 0.0
-    assert isinstance(query.engine, GaussianEngine)
-    sums: list[torch.Tensor | int] = [0] * len(model.terms)
-    for block, weights in _weighted(query, rows):
-        posterior = query.engine.posterior(block)
-        total += float(posterior.log_evidence() @ weights)
+    total = model.loc.new_zeros((), dtype=torch.float64)
+    sums = [moments(term.factor.loc, []) for term in model.terms]  # type: ignore[arg-type]
+    for engine, block, weights in _blocks(model, rows):
+        assert isinstance(engine, GaussianEngine)
+        posterior = engine.posterior(block)
+        total += posterior.log_evidence() @ weights
         covariance, columns = posterior.family_covariance() @ weights, pad(posterior.mean, (0, 0, 0, 1))
         for number, term in enumerate(model.terms):
             assert isinstance(term.factor, LinearGaussian)
             own = moments(term.factor.loc, [Batch(*term.read(columns, block.context), weights)])
             members, places = (index([*range(first, first + term.slots), -1], rows.device) for first in (0, 1))
             own[:, places[:, None], places] += covariance[term.nodes][:, members[:, None], members]
-            sums[number] = sums[number] + own
+            sums[number] += own
+    rows.team.add(total, *sums)
     for term, moments_ in zip(model.terms, sums, strict=True):
         term.factor.solve_moments(moments_, smoothing)  # type: ignore[operator]
-    return total
+    return float(total)

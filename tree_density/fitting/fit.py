@@ -8,11 +8,12 @@ from typing import Any, Literal
 
 import torch
 
+from ..data.reading import read_rows
+from ..data.team import Team
 from ..factors.base import Factor
 from ..information.pairs import Penalty, charge_for
-from ..models.density import TreeDensity, checked_components
+from ..models.density import TreeDensity, checked_components, rebuild
 from ..models.grouping import continuous_family
-from ..rows import read_rows
 from ..schema import Discrete
 from ..search.constraints import Constraints
 from ..structure import Structure, as_structure
@@ -43,13 +44,15 @@ def fit(
     training: Training | None = None,
     device: torch.device | str | None = None,
     seed: int = 0,
+    distributed: Any = False,
 ) -> TreeDensity:
     """Learn a structure, and fit its factors to minimise the cross-entropy of the rows.
 
     It leaves `x` and torch's global state, the random stream included, as they were.
 
     Args:
-        x: A (rows, variables) tensor or array. NaN marks a gap, and no row is dropped.
+        x: A (rows, variables) tensor, array, memory map or sparse matrix, or a re-iterable source of
+            batches. NaN marks a gap, and no row is dropped.
         max_parents: The most parents a node may have: 1 is a tree. `"auto"` chooses by held-out likelihood.
         factor: The family of the continuous nodes: `"flow"`, `"neural"` (Gaussians whose mean and
             scale are networks), `"gaussian"` (linear, in closed form) or a subclass of `Factor`.
@@ -71,6 +74,7 @@ def fit(
         training: Limits and settings for gradient training.
         device: Where to work and to put the model. By default, where `x` is.
         seed: The same seed gives the same model.
+        distributed: `True`, or a process group, to fit the shards `x` of all its ranks together.
 
     Example:
         >>> x = torch.randn(500, 3).cumsum(1)
@@ -85,11 +89,15 @@ def fit(
         raise ValueError(f'components must be a whole number or "auto", not {components!r}')
     if discrete_factor not in ("auto", "table", "logistic"):
         raise ValueError(f'discrete_factor must be "auto", "table" or "logistic", not {discrete_factor!r}')
-    rows, held_out = read_rows(x, discrete, weights, context, validation, device)
+    rows, held_out = read_rows(x, discrete, weights, context, validation, device, team := Team.of(distributed, device))
     structure = None if structure is None else as_structure(structure, len(rows.schema))
     request = Request(structure, max_parents, penalty, constraints, components, discrete_factor)
     with own_precision(rows.device):
-        return fit_request(rows, held_out, recipe, request)
+        model = fit_request(rows, held_out, recipe, request)
+    if team.size > 1:
+        state = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+        model = rebuild(*team.first((model.description(), state)), recipe.family).to(rows.device)
+    return model
 
 
 def learn_structure(

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
+from ..data.rows import Rows
 from ..distributions.table_form import holds_only_tables
 from ..information.counts import PairCounts
 from ..information.pairs import cautious_gains, charge_for
 from ..models.density import TreeDensity
-from ..rows import Rows
 from ..search.spanning import spanning_forest
 from ..structure import Structure
 from ..tensors import seeded
@@ -34,20 +34,21 @@ def fit_model(
     """
     if not rows.has_gaps and not (validation and validation.has_gaps):
         return fit_factors(structure, rows, validation, recipe, counts)
+    whole, rows = rows, rows.resident
     with seeded(recipe.seed, rows.device):
         if filled is None:
             filled = (
                 completed(rows, recipe) if rows.has_gaps and structure.max_parents > 1 else from_own_columns(rows, rows)
             )
         held_out = validation and from_own_columns(validation, rows)
-        if not rows.has_gaps:
+        if not whole.has_gaps:
             return fit_factors(structure, filled, held_out, replace(recipe, skips_imputed=True))
         model = fit_factors(structure, filled, held_out, _first_round(recipe))
         view = model.factorisation()
-        if (view.is_linear or holds_only_tables(view)) and direct_query(view, rows):
-            maximise(view, rows, recipe.smoothing)
+        if (view.is_linear or holds_only_tables(view)) and (not rows.has_gaps or direct_query(view, rows)):
+            maximise(view, whole, recipe.smoothing)
             return model
-        if not structure.edges:  # the cells present are all that there is to know
+        if not structure.edges or not rows.has_gaps:  # the cells present are all that there is to know
             return model
         copies = max(1, min(_COPIES, _COPIED_CELLS // rows.values.numel()))
         for _ in range(_MAX_ROUNDS):
@@ -64,10 +65,10 @@ def fit_model(
 
 def completed(rows: Rows, recipe: Recipe, training: Rows | None = None) -> Rows:
     """`rows`, with their gaps drawn from a tree that is fitted to them, or to other `training` rows."""
-    training = training or rows
+    training, rows = training or rows, rows.resident
     with seeded(recipe.seed, rows.device):
         gains, _ = cautious_gains(training, recipe.estimator, charge_for("aic", training.count))
-        filled = from_own_columns(training, training)
+        filled = from_own_columns(training.resident, training.resident)
         tree = fit_factors(spanning_forest(gains, 0.0), filled, None, _first_round(recipe))
         return from_model(tree.factorisation(), rows, filled, 1)
 

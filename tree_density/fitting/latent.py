@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from ..data.rows import Rows
 from ..distributions.factorisation import Factorisation
 from ..factors.base import Batch, Given
 from ..factors.logistic import Logistic, log_prob_of
 from ..inference.states import draw_states
 from ..models.density import TreeDensity
-from ..rows import Rows
 from .factors import Recipe
 from .training import Adam, History, Training, progress_bar
 

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
+from ..data.rows import Rows
 from ..information.counts import PairCounts
 from ..information.pairs import Penalty
-from ..rows import Rows
 from ..search.constraints import Constraints
 from ..structure import Structure
 from ..tensors import seeded
@@ -42,7 +42,7 @@ def learn(
         if limit == "auto":
             limit, start = choose_max_parents(own, validation, recipe, penalty, constraints)
         problem, counts = pose(own, recipe, penalty, constraints)
-        return Learned(problem.solve(limit, recipe.seed, start), counts)
+        return Learned(rows.team.first(problem.solve(limit, recipe.seed, start)), counts)
 
     if not rows.has_gaps or (max_parents in (0, 1) and (constraints is None or constraints.is_local)):
         return search(rows)
@@ -52,10 +52,10 @@ def learn(
     structure = search(filled).structure
     quick = replace(recipe, training=replace(recipe.training, max_steps=0), skips_imputed=True)
     for _ in range(_SEARCHES - 1):
-        if structure.max_parents <= 1 or recipe.is_late:
+        if structure.max_parents <= 1 or rows.team.first(recipe.is_late):
             break
         with seeded(recipe.seed, rows.device):
-            redrawn = from_model(fit_factors(structure, filled, None, quick).factorisation(), rows, filled, 1)
+            redrawn = from_model(fit_factors(structure, filled, None, quick).factorisation(), rows.resident, filled, 1)
         earlier, filled, structure = structure, redrawn, search(redrawn).structure
         if structure == earlier:
             break

@@ -6,17 +6,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..data.rows import Rows
 from ..information.counts import PairCounts
 from ..information.pairs import Penalty, charge_for
 from ..information.regression_families import GaussianScorer
 from ..models.density import TreeDensity
-from ..rows import Rows
 from ..search.constraints import Constraints
 from ..search.ordered import earlier_parents, prim_order
 from ..structure import Structure
 from .factors import Recipe, blank_model
 from .latent import LatentTrainer
 from .preparation import hold_out
+from .refining import refine
 from .structure import pose
 
 SIZES = (64, 256, 1024, 4096)
@@ -87,4 +88,6 @@ def fit_logistic(
         sizes = [size for size, score in zip(sizes, scores, strict=True) if score > max(scores) - _NEGLIGIBLE]
     model = blank(sizes[0])
     trainer.store(model)
+    if structure.max_parents <= 1:
+        refine(model, rows, validation, recipe)
     return model

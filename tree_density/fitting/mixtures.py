@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from ..data.rows import Rows
 from ..factors.gaussian import LinearGaussian
 from ..information.pairs import Penalty
 from ..models.density import TreeDensity
-from ..rows import Rows
 from ..search.constraints import Constraints
 from ..structure import Structure
 from ..tensors import seeded
@@ -53,8 +53,11 @@ def fit_request(rows: Rows, validation: Rows | None, recipe: Recipe, request: Re
         recipe = replace(recipe, discrete_factor="logistic")
     if request.components == 1 and not (is_discrete and request.discrete_factor == "logistic"):
         model = _single(rows, validation, recipe, request)
-        if request.discrete_factor != "auto" or not wants_logistic(model, rows, request.structure, request.max_parents):
+        if request.discrete_factor != "auto" or not wants_logistic(
+            model, rows.resident, request.structure, request.max_parents
+        ):
             return model
+    rows = rows.resident
     with seeded(recipe.seed, rows.device):
         if request.components == "auto" or (request.components == 1 and request.discrete_factor == "auto"):
             return _choose(rows, validation, recipe, request)

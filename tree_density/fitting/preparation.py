@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..data.rows import Rows
 from ..models.density import TreeDensity
-from ..rows import Rows
 from ..schema import Summary
 from ..tensors import index
 

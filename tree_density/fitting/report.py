@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..data.reading import read_rows
 from ..distributions.divergence import exact_form
 from ..information.families import Scorer
 from ..models.density import TreeDensity
-from ..rows import read_rows
 from ..search.constraints import family_complexity
 from ..structure import Structure
 from ..tensors import own_precision, seeded
@@ -85,7 +85,7 @@ def report(model: TreeDensity, x: Any = None, *, context: Any = None, weights: A
                 with seeded(0, device):
                     drawn = f.sample(() if f.batch_shape else (_DRAWS,))
             else:
-                f.log_prob(x[:1])  # names a wrong number of columns
+                f.rows(x[:1])  # names a wrong number of columns
             rows = read_rows(
                 drawn if x is None else x, model.discrete, weights, context if f.batch_shape else None, device=device
             )[0]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from ..rows import Rows
+from ..data.rows import Rows
 from ..structure import Structure
 from ..tensors import index
 from .factors import Recipe
@@ -17,6 +17,7 @@ def without_context(rows: Rows, recipe: Recipe) -> Rows:
     Each cell is replaced by its quantile under a model of its column given only the context. Columns
     that the context alone linked become independent, and every other link remains.
     """
+    rows = rows.resident
     model = fit_model(Structure([()] * len(rows.schema)), rows, None, recipe)
     view = model.factorisation()
     generator = torch.Generator(rows.device).manual_seed(recipe.seed)

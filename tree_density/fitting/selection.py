@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..data.rows import Rows
 from ..factors.gaussian import LinearGaussian
 from ..information.pairs import Penalty
-from ..rows import Rows
 from ..search.constraints import Constraints, complexity
 from ..structure import Structure
 from .factors import Recipe, fit_factors
@@ -37,8 +37,8 @@ class Point(NamedTuple):
 def split(rows: Rows, validation: Rows | None, seed: int) -> tuple[Rows, Rows]:
     """Rows to fit and rows to score, with nothing in common."""
     if validation is not None:
-        return rows, validation
-    rows, validation = hold_out(rows, torch.Generator(rows.device).manual_seed(seed))
+        return rows.resident, validation
+    rows, validation = hold_out(rows.resident, torch.Generator(rows.device).manual_seed(seed))
     assert rows.weights is not None
     rows = rows[rows.weights > 0]
     return replace(rows, weights=None) if (rows.weights == 1).all() else rows, validation  # type: ignore[union-attr]

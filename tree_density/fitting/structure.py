@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..data.rows import Rows
 from ..factors.flow import Flow
 from ..factors.gaussian import LinearGaussian
 from ..information.counts import PairCounts
@@ -14,7 +15,6 @@ from ..information.families import MixedScorer, Scorer
 from ..information.pairs import Penalty, cautious_gains, charge_for
 from ..information.regression_families import FeatureScorer, GaussianScorer
 from ..information.table_families import CountScorer
-from ..rows import Rows
 from ..schema import Schema
 from ..search.constraints import Constraints
 from ..search.networks import Problem
@@ -30,6 +30,7 @@ def pose(
 ) -> tuple[Problem, PairCounts | None]:
     """The problem, given a mixture's `labels` if any, and the discrete pairs' counts if factors can reuse them."""
     schema, is_linear = rows.schema, recipe.family is LinearGaussian
+    rows = rows if rows.context is None else rows.resident
     is_plain, plain = labels is None and rows.context is None and not rows.has_gaps, rows
     if labels is None:
         labels = _classes(rows)

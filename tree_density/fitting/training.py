@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from ..data.team import Team
 from ..distributions.factorisation import Term
 from ..factors.base import Given
 from ..tensors import per_chunk, whole_number
@@ -104,6 +105,8 @@ class Source(NamedTuple):
     """How many rows it is worth."""
     is_endless: bool
     """Whether every draw is new."""
+    team: Team
+    """The processes whose gradients are averaged. Each takes its share of a batch."""
 
 
 def train(tasks: list[Task], source: Source, held_out: Columns, options: Training, began: float) -> History:
@@ -112,10 +115,11 @@ def train(tasks: list[Task], source: Source, held_out: Columns, options: Trainin
     batch_size = min(count, options.batch_size or (128 if count < 2000 else 256 if count < 30_000 else 512))
     max_steps = int(min(5000, 500 + count / 8)) if options.max_steps is None else options.max_steps
     deadline = began + (math.inf if options.max_seconds is None else options.max_seconds)
-    if not max_steps or time.monotonic() >= deadline:
+    team, batch_size = source.team, -(-batch_size // source.team.size)
+    if not max_steps or team.first(time.monotonic() >= deadline):
         return []
     gains = []
-    learners = active = [_Learner(task, held_out, options.learning_rate or 0.01) for task in tasks]
+    learners = active = [_Learner(task, held_out, options.learning_rate or 0.01, team) for task in tasks]
     # Rows are prepared in pools. One that holds every row serves until its noise should be renewed.
     width = sum(part[..., 0].numel() for learner in learners for part in learner.held_out)
     pool = max(batch_size, min(count, _POOL_CELLS // width, _POOL_STEPS * batch_size, max_steps * batch_size))
@@ -131,8 +135,9 @@ def train(tasks: list[Task], source: Source, held_out: Columns, options: Trainin
             for learner in active:
                 learner.step(batches[place])
             bar.update()
-            last = step + 1 == max_steps or time.monotonic() >= deadline
-            if last or (step + 1) % _CHECK_EVERY == 0:
+            is_due = (step + 1) % _CHECK_EVERY == 0
+            last = step + 1 == max_steps or ((is_due or team.size == 1) and team.first(time.monotonic() >= deadline))
+            if last or is_due:
                 active = [learner for learner in active if learner.check()]
                 gains.append((step + 1, sum(learner.gain for learner in learners)))
                 if last or not active:
@@ -171,8 +176,8 @@ class Adam:
 class _Learner:
     """Adam on one (nodes, parameters) matrix, so that everything done per node is one operation."""
 
-    def __init__(self, task: Task, held_out: Columns, learning_rate: float) -> None:
-        self.task = task
+    def __init__(self, task: Task, held_out: Columns, learning_rate: float, team: Team) -> None:
+        self.task, self.team = task, team
         self.parameters = dict(task.term.factor.named_parameters())
         self.start = torch.cat([tensor.detach().reshape(len(tensor), -1) for tensor in self.parameters.values()], 1)
         self.held_out = self.pool = task.prepare(held_out)
@@ -204,16 +209,18 @@ class _Learner:
         factor = self.task.term.factor.view(self._unpack(matrix))
         step = per_chunk(len(matrix) * factor.cost, matrix.device, least=256)
         chunks = zip(*(part.split(step, -1) for part in self.held_out[:-1]), strict=True)
-        return torch.cat([factor.prepared_log_prob(*chunk) for chunk in chunks], 1)
+        scores = torch.cat([factor.prepared_log_prob(*chunk) for chunk in chunks], 1)
+        self.team.add(scores)  # so that every rank decides alike
+        return scores / self.team.size
 
     def step(self, rows: Tensor) -> None:
         *batch, counts = [part.gather(-1, rows.expand(*part.shape[:-1], -1)) for part in self.pool]
         with torch.enable_grad():
             current = self.adam.current.detach().requires_grad_()
             scores = self.task.term.factor.view(self._unpack(current)).prepared_log_prob(*batch)
-            (gradient,) = torch.autograd.grad(scores, current, counts / len(rows))
+            (gradient,) = torch.autograd.grad(scores, current, counts / (len(rows) * self.team.size))
         # One outlier's gradient would swamp Adam's memory for hundreds of steps.
-        gradient.nan_to_num_(0, 0, 0)
+        self.team.add(gradient.nan_to_num_(0, 0, 0))
         gradient *= (5 / gradient.norm(dim=1, keepdim=True)).clamp(max=1)
         self.adam.step(gradient, self.rate)
 

@@ -9,16 +9,17 @@ from functools import cache
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from ..rows import Rows
+from ..data.rows import Rows
 from ..schema import Schema
 from ..tensors import per_chunk, spans
-from .counts import GappyCounts, Indicators, PairCounts, x_log_x
+from .counts import GappyCounts, Indicators, PairCounts, set_symmetric, x_log_x
 from .gaussian import gaussian_information, pairwise_correlation
 from .gram import add_products
 from .ranks import rank
 
-MAX_COLUMNS = 10_000
+_STRIP_CELLS = 1 << 26
 SAMPLE_ROWS = 50_000
 _TABLE_SIZE, _TABLE_STEP = 64, 0.04  # of the square root of the Gaussian information
 
@@ -27,11 +28,6 @@ def binned_gains(rows: Rows, charge: float) -> Tensor:
     """(continuous, continuous then discrete): information, less `charge` nats a degree of freedom."""
     continuous = rows.schema.continuous
     size = len(continuous)
-    if size > MAX_COLUMNS:
-        raise ValueError(
-            f"there are {size:,} continuous columns, and the limit for the binned estimator is "
-            f'{MAX_COLUMNS:,}; use factor="gaussian" (or estimator="gaussian"), or pass structure='
-        )
     sample = rows.sample(min(SAMPLE_ROWS, max(5000, 50_000_000 // size)))
     values = sample.columns(continuous)
     levels = torch.empty_like(values, dtype=torch.float32, memory_format=torch.contiguous_format)
@@ -39,26 +35,33 @@ def binned_gains(rows: Rows, charge: float) -> Tensor:
     for span in spans(size, per_chunk(len(sample), rows.device)):
         ranks = rank(values[:, span].T.contiguous())
         levels[:, span], scores[:, span] = ranks.levels.T, ranks.scores.T
-    if rows.has_gaps:  # each pair has its own rows, on which the scores are no longer standardised
-        correlation, overlap = pairwise_correlation(Rows(scores, Schema((0,) * size), rows.dtype))
-        spread = scores.square().nanmean(0).nan_to_num(0).sqrt()  # but ties still hide part of their variance
-        correlation *= spread.outer(spread)
-    else:
-        correlation, overlap = (scores.T @ scores).div_(len(sample)), scores.new_tensor(len(sample))
-    linear, price = gaussian_information(correlation).to(rows.dtype), charge * rows.count
-    gains = linear.new_zeros(size, len(rows.schema))
-    gains[:, :size] = linear - max(price, 0.5) / overlap
     # Few bins find weak, smooth links; many find sharp ones. Wide data gets fewer, to bound the work.
     finest = int(np.clip(min(1.5 * len(sample) ** (1 / 3), 12_000 / size), 3, 32))
-    for bins in sorted({min(4, finest), finest}):
-        information, trace, square, count = _soft_information(levels, sample, bins, rows.has_gaps)
-        freedom = trace[:size, None] * trace
-        chance = (freedom + 2 * (2 * square[:size, None] * square).sqrt()) / 2
-        information -= torch.maximum(chance, price * freedom) / count
-        information[:, :size] += linear - _binned_gaussian_information(linear, bins)
-        gains = torch.maximum(gains, information)
-    gains[:, :size] = (gains[:, :size] + gains[:, :size].T) / 2
-    return gains.fill_diagonal_(0)
+    gains, price = scores.new_empty(size, len(rows.schema), dtype=rows.dtype), charge * rows.count
+    if rows.has_gaps:  # each pair has its own rows, on which the scores are no longer standardised
+        correlations, overlaps = pairwise_correlation(Rows(scores, Schema((0,) * size), rows.dtype))
+        spread = scores.square().nanmean(0).nan_to_num(0).sqrt()  # but ties still hide part of their variance
+        correlations *= spread.outer(spread)
+    for strip in spans(size, max(256, _STRIP_CELLS // (len(rows.schema) * (finest - 1) ** 2))):
+        rest, height = slice(strip.start, None), strip.stop - strip.start
+        if rows.has_gaps:
+            correlation, overlap = correlations[strip, rest], overlaps[strip, rest]
+        else:
+            correlation, overlap = (
+                (scores[:, strip].T @ scores[:, rest]).div_(len(sample)),
+                scores.new_tensor(len(sample)),
+            )
+        linear = gaussian_information(correlation).to(rows.dtype)
+        own = pad(linear - (max(price, 0.5) / overlap).to(linear), (0, len(rows.schema) - size))
+        for bins in sorted({min(4, finest), finest}):
+            information, trace, square, count = _soft_information(levels[:, rest], height, sample, bins, rows.has_gaps)
+            freedom = trace[:height, None] * trace
+            chance = (freedom + 2 * (2 * square[:height, None] * square).sqrt()) / 2
+            information -= torch.maximum(chance, price * freedom) / count
+            information[:, : linear.shape[1]] += linear - _binned_gaussian_information(linear, bins)
+            own = torch.maximum(own, information)
+        set_symmetric(gains, own, strip.start)
+    return gains
 
 
 def _soft_bins(levels: Tensor, bins: int) -> Tensor:
@@ -68,13 +71,13 @@ def _soft_bins(levels: Tensor, bins: int) -> Tensor:
 
 
 def _soft_information(
-    levels: Tensor, sample: Rows, bins: int, has_gaps: bool
+    levels: Tensor, height: int, sample: Rows, bins: int, has_gaps: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | float]:
-    """Plug-in information of the soft tables, the size of each column's chance fluctuations, and each pair's rows."""
+    """The soft tables' information for the first `height` columns, the size of chance fluctuations, and the rows."""
     size, discrete, kind = levels.shape[1], sample.schema.discrete, GappyCounts if has_gaps else PairCounts
     codes = Indicators(sample.schema.array[discrete] + kind.extra_levels, levels.device)
     indicators = Indicators(np.concatenate([np.full(size, bins + kind.extra_levels), codes.levels]), levels.device)
-    joint = levels.new_zeros(int(indicators.bounds[size]), indicators.width)
+    joint = levels.new_zeros(int(indicators.bounds[height]), indicators.width)
     single = levels.new_zeros(indicators.width, dtype=torch.float64)
     own = levels.new_zeros(size, bins, bins)
     for span in spans(len(sample), per_chunk(indicators.width, levels.device, least=1024)):
@@ -99,7 +102,7 @@ def _soft_information(
     square = torch.cat([own.square().sum((1, 2)) - 1, hard]).clamp(min=0)
     information = counts.information(sample.dtype)
     varies = trace > 1e-4  # so that rounding cannot give a constant column an edge
-    return information.mul_(varies).mul_(varies[:size, None]), trace, square, counts.overlap()
+    return information.mul_(varies).mul_(varies[:height, None]), trace, square, counts.overlap()
 
 
 def _binned_gaussian_information(information: Tensor, bins: int) -> Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..rows import Rows
+from ..data.rows import Rows
 from ..tensors import index, per_chunk, scratch
 from .gram import Counter, add_products
 
@@ -69,7 +69,7 @@ class PairCounts:
         indicators = Indicators(rows.schema.array[columns] + cls.extra_levels, rows.device)
         width = indicators.width
         if rows.weights is None:
-            counter = Counter(width, len(rows), rows.device)
+            counter = Counter(width, round(rows.count), rows.device)
             for chunk in rows.chunks(counter.chunk_rows):
                 counter.add(indicators.encode(cls.codes(chunk.columns(columns))))
             joint = counter.counts
@@ -77,6 +77,7 @@ class PairCounts:
             joint = rows.weights.new_zeros(width, width)
             for chunk in rows.chunks(per_chunk(width, rows.device, least=1024)):
                 add_products(joint, indicators.encode(cls.codes(chunk.columns(columns)), torch.float64), chunk.weights)
+        rows.team.add(joint)
         return cls(indicators, joint, joint.diagonal().double(), rows.count)
 
     @cached_property

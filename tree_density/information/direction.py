@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..rows import Rows
+from ..data.rows import Rows
 from ..tensors import index, per_chunk, spans
 from .counts import x_log_x
 from .gaussian import gaussian_information

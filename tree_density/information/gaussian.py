@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..rows import Rows
+from ..data.rows import Rows
 from ..tensors import per_chunk, spans
 from .counts import Indicators, PairCounts, set_symmetric
 from .gram import add_products
@@ -33,6 +33,7 @@ def pairwise_correlation(rows: Rows) -> tuple[Tensor, Tensor]:
         add_products(products, z, chunk.weights)
         sums.addmm_(z.T, weighted)
         squares.addmm_(z.square_().T, weighted)
+    rows.team.add(count, sums, squares, products)
     count, products = (own.triu() + own.triu(1).T for own in (count, products))
     scatter = squares - sums.square() / count.clamp_(min=1e-3)
     scatter = scatter.where((scatter > 1e-12 * squares) & (count > 2), torch.inf)
@@ -50,12 +51,13 @@ class Moments:
         centre = rows.sample(63).columns(continuous).to(rows.dtype).median(0).values
         span = centre.new_tensor((rows.summary.high - rows.summary.low)[continuous])
         span = span.where(span > 0, 1)
-        self.products = centre.new_zeros(size, size)
+        # Over many chunks, a float32 sum would lose the digits that tell strong links apart.
+        self.products = centre.new_zeros(size, size, dtype=torch.float64 if rows.count > 1 << 21 else rows.dtype)
         self.sums = centre.new_zeros(size, dtype=torch.float64)
         self.by_level = self.sums.new_zeros(2 * size, indicators.width)
         self.squares = torch.zeros_like(self.sums)
         for chunk in rows.chunks(per_chunk(size + indicators.width, rows.device, least=1024)):
-            z = (chunk.columns(continuous) - centre).to(rows.dtype).div_(span)
+            z = (chunk.columns(continuous) - centre).to(self.products.dtype).div_(span)
             add_products(self.products, z, chunk.weights)
             weighted = z if chunk.weights is None else z * chunk.weights[:, None]
             self.sums += weighted.sum(0)
@@ -63,6 +65,7 @@ class Moments:
                 powers = torch.cat([weighted, weighted.double() * z], 1)
                 self.by_level.addmm_(powers.T, indicators.encode(chunk.columns(discrete), torch.float64))
                 self.squares += powers[:, size:].sum(0)
+        rows.team.add(self.products, self.sums, self.by_level, self.squares)
         self.mean = self.sums / self.count
         self.variance = (self.products.diagonal() / self.count - self.mean.square()).clamp(min=0)
 

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..rows import Rows, read_rows
+from ..data.reading import read_rows
+from ..data.rows import Rows
 from ..schema import Discrete
 from ..tensors import index, own_precision, per_chunk
 from .binned import binned_gains
@@ -15,6 +16,7 @@ from .counts import MAX_INDICATORS, GappyCounts, PairCounts
 from .gaussian import Moments, gaussian_information, pairwise_correlation
 from .gram import add_products
 
+MAX_WITH_GAPS = 10_000
 Estimator = Literal["binned", "gaussian"]
 Penalty = Literal["aic", "bic", "none"]
 
@@ -56,6 +58,7 @@ def cautious_gains(rows: Rows, estimator: Estimator, charge: float) -> tuple[Ten
         overlap = torch.zeros_like(gains)
         for chunk in rows.chunks(per_chunk(len(gains), rows.device, least=1024)):
             add_products(overlap, (~chunk.values.isnan()).to(gains.dtype), chunk.weights)
+        rows.team.add(overlap)
         overlap = (overlap.triu(1) + overlap.triu(1).T).sub_(3).clamp_(min=1e-6)
         # An estimate of I from N rows has a variance of about 2 I / (N - 3). Three rows say nothing at all.
         gains -= 2 * (2 * gains.clamp(min=0)).sqrt() * (overlap.rsqrt() - overlap.max().rsqrt())
@@ -71,6 +74,11 @@ def pair_gains(rows: Rows, estimator: Estimator, charge: float) -> tuple[Tensor,
         raise ValueError(
             f"the discrete columns have {width:,} levels beyond their first, and the limit for counting "
             f"all pairs is {MAX_INDICATORS:,}; merge rare levels, drop columns, or pass structure="
+        )
+    if rows.has_gaps and len(rows.schema) > MAX_WITH_GAPS:
+        raise ValueError(
+            f"there are {len(rows.schema):,} columns, and with gaps the limit for learning a structure is "
+            f"{MAX_WITH_GAPS:,}; drop columns, or pass structure="
         )
     counts = None
     if len(discrete):
@@ -95,7 +103,7 @@ def pair_gains(rows: Rows, estimator: Estimator, charge: float) -> tuple[Tensor,
             upper = torch.cat([upper, binned_gains(rows, charge)[:, len(continuous) :]], 1)
     else:
         moments = Moments(rows)
-        upper = moments.information().sub_(charge)
+        upper = moments.information().to(rows.dtype).sub_(charge)
         if counts:
             mixed = moments.information_with(counts).to(upper) - 2 * charge * freedom
             upper = torch.cat([upper, mixed], 1)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..rows import Rows
+from ..data.rows import Rows
 from ..tensors import index, per_chunk, spans
 from .families import Family, Scorer, as_arrays
 from .gaussian import Moments
@@ -70,7 +70,9 @@ class GaussianScorer(Scorer):
 
     @classmethod
     def of(cls, rows: Rows, charge: float) -> "GaussianScorer":
-        return cls(Moments(replace(rows, dtype=torch.float64)).correlation(), rows.count, charge)
+        return cls(
+            Moments(replace(rows, dtype=torch.float64).standing_for(rows.whole)).correlation(), rows.count, charge
+        )
 
     def __call__(self, families: Sequence[Family], candidates: np.ndarray) -> np.ndarray:
         arrays = (*as_arrays(families, self.size), candidates)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..rows import Rows
+from ..data.rows import Rows
 from ..schema import MAX_CELLS, Schema
 from ..tensors import index, per_chunk, spans
 from .counts import Indicators, x_log_x
@@ -90,7 +90,12 @@ class CountScorer(TableScorer):
     """Counts the rows. A continuous parent counts as its quantile bin; `labels` are given to every family."""
 
     def __init__(self, rows: Rows, charge: float, labels: Tensor | None = None) -> None:
-        schema, device = rows.schema, rows.device
+        schema, device, charge, rows = (
+            rows.schema,
+            rows.device,
+            charge * rows.count / rows.resident_count,
+            rows.resident,
+        )
         bins = int(np.clip(rows.count ** (1 / 3) / 3, 2, 6))
         levels = np.array(
             [count or bins for count in schema.levels] + [1, 1 if labels is None else int(labels.max()) + 1]

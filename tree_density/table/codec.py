@@ -32,9 +32,10 @@ class Codec:
         self.spiked = [place for place, own in enumerate(columns) if isinstance(own, Number) and own.scale.knots]
 
     def place(self, name: Hashable) -> int:
-        for names, key in (self.names, name), ([*map(str, self.names)], str(name)):
-            if key in names:
-                return names.index(key)
+        if name in self.names:
+            return self.names.index(name)
+        if str(name) in (texts := [*map(str, self.names)]):
+            return texts.index(str(name))
         raise ValueError(f'the model has no column "{name}"; its columns are {listed(self.names)}')
 
     def name_in(self, frame: Frame) -> list[Hashable]:

@@ -56,8 +56,11 @@ def column_from(description: dict[str, Any]) -> Column:
     template = pa.ipc.open_stream(base64.b64decode(description["template"])).read_next_batch().column(0)
     template.validate(full=True)
     name = description["name"]
-    fields = description | {"name": tuple(name) if isinstance(name, list) else name, "template": template}
-    return Number(**fields | {"scale": Scale(**fields["scale"])}) if "scale" in fields else Category(**fields)
+    fields: dict[str, Any] = description | {
+        "name": tuple(name) if isinstance(name, list) else name,
+        "template": template,
+    }
+    return Number(scale=Scale(**fields.pop("scale")), **fields) if "scale" in fields else Category(**fields)
 
 
 @dataclass

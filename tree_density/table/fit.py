@@ -1,7 +1,11 @@
 """From a table to a `TableModel`."""
 
+import os
+import tempfile
 import warnings
 from collections.abc import Hashable, Iterable, Mapping
+from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +20,7 @@ from .frames import Frame, is_text
 from .kinds import Inference, listed
 from .model import TableModel, TableNote
 from .reading import Reading
+from .streaming import encoded_on_disk, is_large, sampled
 from .text import Text
 
 _INFORMATION_ROWS = 10_000
@@ -39,30 +44,48 @@ def fit_table(
         numeric: Columns to treat as numbers, even if they look like IDs or take few values.
         ignore: Columns to leave out.
         reading: What the reader cannot tell of a file.
+        stream: Whether to read a file in parts, and keep its rows on disk. By default, if it is large.
         options: Those of `fit`, with names in place of indices in `structure`, and in `constraints` if it is a
             mapping. `weights` may name a column, and `validation` is a table.
     """
-    if unfit := {"discrete", "context"} & set(options):
-        raise TypeError(f"fit_table takes no {unfit.pop()}=; list columns in categorical=, and condition with given=")
-    reading = reading or Reading()
-    frame = Frame.of(data, reading)
+    if unfit := {"discrete", "context", "distributed"} & set(options):
+        raise TypeError(f"fit_table takes no {unfit.pop()}=; that option is for td.fit")
+    reading, weight_name, weights = reading or Reading(), options.get("weights"), []
+    is_streamed = is_large(data) if stream is None else stream and isinstance(data, str | os.PathLike)
+    frame = sampled(Frame.parts(data, reading)) if is_streamed else Frame.of(data, reading)
     categorical, numeric, ignore = map(_names, (categorical, numeric, ignore))
-    if isinstance(name := options.get("weights"), str):
-        options["weights"], ignore = _weights(frame, name, reading), [*ignore, name]
+
+    def note_weights(part: Frame) -> None:
+        if isinstance(weight_name, str):
+            weights.append(_weights(part, weight_name, reading))
+
+    if isinstance(weight_name, str) and weight_name in frame.names:
+        ignore.append(weight_name)
     found = Inference(frame, reading, categorical, numeric, ignore)
     for note in found.notes:
         warnings.warn(note, TableNote, stacklevel=2)
-    codec, places = Codec(found.columns), np.random.default_rng(0)
-    if options.get("validation") is not None:
-        options["validation"] = codec.encode(
-            codec.typed(Frame.of(options["validation"], reading), reading), places
-        ).values
-    values = codec.encode(found.arrays, places).values
-    density = fit(values, discrete=codec.discrete, **_with_places(options, codec))
-    information = _information(values, codec, options.get("weights"))
+    places, values = np.random.default_rng(0), None
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) if is_streamed else nullcontext() as folder:
+        if folder is not None:
+            values = encoded_on_disk(
+                Frame.parts(data, reading), found.columns, reading, Path(folder) / "rows", note_weights
+            )
+        codec = Codec(found.columns)
+        resident = codec.encode(found.arrays, places).values
+        if values is None:
+            note_weights(frame)
+        if weights:
+            options["weights"] = np.concatenate(weights)
+        if options.get("validation") is not None:
+            options["validation"] = codec.encode(
+                codec.typed(Frame.of(options["validation"], reading), reading), places
+            ).values
+        density = fit(resident if values is None else values, discrete=codec.discrete, **_with_places(options, codec))
+    information = _information(resident, codec, None if is_streamed else options.get("weights"))
     # How a file is laid out belongs to that file. How its cells are spelled belongs to the data.
     spelling = Reading(date_format=reading.date_format, missing=reading.missing)
-    return TableModel(density, codec, frame.backend, len(frame), spelling, found.set_aside, information)
+    rows = len(resident if values is None else values)
+    return TableModel(density, codec, frame.backend, rows, spelling, found.set_aside, information)
 
 
 def _names(names: Any) -> list[Hashable]:

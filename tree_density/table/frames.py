@@ -40,7 +40,7 @@ class Frame:
         return data if isinstance(data, Frame) else cls(data)
 
     @classmethod
-    def parts(cls, path: str | os.PathLike[str], reading: Reading, rows: int) -> Iterator["Frame"]:
+    def parts(cls, path: str | os.PathLike[str], reading: Reading, rows: int = 50_000) -> Iterator["Frame"]:
         return (cls(part, is_text=not is_parquet(path)) for part in read_file(path, reading, rows))
 
     def __len__(self) -> int:

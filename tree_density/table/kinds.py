@@ -1,6 +1,7 @@
 """Inferring the kind of each column of a table."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -138,6 +139,8 @@ class Inference:
                 return f"{size:,} levels, past the limit of {MAX_LEVELS:,}"
         elif size > MAX_LEVELS:
             raise ValueError(f'column "{name}" has {size:,} levels, and the limit is {MAX_LEVELS:,}; merge rare ones')
+        if is_text(values.type) and (twins := _twins(values.to_pylist())):
+            self.notes.append(f'column "{name}" has the levels {listed(twins)}, which are kept apart; is one a slip?')
         if pa.types.is_dictionary(array.type):  # it keeps its order, and its unused levels as part of its type
             codes = pa.array(np.flatnonzero(counts), array.type.index_type)
             values = (
@@ -145,6 +148,16 @@ class Inference:
             )
             return Category(name, pa.DictionaryArray.from_arrays(codes, values, ordered=array.type.ordered), dtype)
         return Category(name, values.sort(), dtype)
+
+
+def _twins(levels: list[str]) -> list[str]:
+    """Two levels that differ only in their case, spacing or last full stop, if there are any."""
+    seen: dict[str, str] = {}
+    for level in filter(None, levels):
+        key = " ".join(unicodedata.normalize("NFKC", level).casefold().split()).rstrip(".")
+        if len(key) > 2 and seen.setdefault(key, level) != level:
+            return [seen[key], level]
+    return []
 
 
 def _is_id(name: Hashable, values: np.ndarray, present: int) -> bool:

@@ -151,7 +151,7 @@ class TableModel:
         gaps = np.stack([array.is_null(nan_is_null=True).to_numpy(zero_copy_only=False) for array in arrays])
         rows, tables = gaps.any(0), []
         with self._asking(8 * int(rows.sum()), seed) as f:
-            conditional = f.condition(self.codec.encode(arrays).values[rows])
+            conditional = f.condition(self.codec.encode(arrays).values[torch.from_numpy(rows)])
             shape = () if draws is None else (whole_number(draws, "draws", least=1),)
             for found in (conditional.sample(shape) if shape else conditional.query.best_values()[None]).cpu():
                 changed = {}
@@ -207,14 +207,14 @@ class TableModel:
         levels = {
             place: [*map(str, own.levels)] for place, own in enumerate(self.codec.columns) if isinstance(own, Category)
         }
-        shown = (
+        first, second = (
             [
                 own.encode(array) if isinstance(own, Category) else _plottable(own, array)
                 for own, array in zip(self.codec.columns, arrays, strict=True)
             ]
             for arrays in (real, drawn)
         )
-        return plot.samples(*shown, names, levels, self.density.structure, self.information)
+        return plot.samples(first, second, names, levels, self.density.structure, self.information)
 
     def to_dot(self) -> str:
         """The structure in Graphviz's language."""
@@ -245,7 +245,7 @@ class TableModel:
             information,
         )
 
-    def _lines(self) -> list[tuple[str, ...]]:
+    def _lines(self) -> list[tuple[str, str, str, str]]:
         lines = [("column", "kind", "parents (nats)", "values")]
         for place, (own, parents) in enumerate(zip(self.codec.columns, self.density.structure.parents, strict=True)):
             heaviest = sorted(parents, key=lambda parent: -float(self.information[parent, place]))

@@ -54,6 +54,8 @@ def read_file(path: str | os.PathLike[str], reading: Reading, rows: int | None =
     """The file whole, or in parts of `rows` rows. A CSV file's cells are all text."""
     if not Path(path).exists():
         raise FileNotFoundError(f"there is no file {path}")
+    if Path(path).is_file() and not Path(path).stat().st_size:
+        raise ValueError(f"{path} is empty")
     with _explained(path):
         if is_parquet(path) and rows is None:
             yield pd.read_parquet(Path(path))
@@ -79,11 +81,11 @@ def _read_csv(path: Path, reading: Reading, rows: int | None) -> Iterator[pd.Dat
         names = [unescaped(str(name).strip()) for name in first.iloc[0].fillna("")]
         names = names if reading.header else [f"x{number}" for number in range(len(names))]
         first = first.iloc[int(reading.header) :]
-        names = _checked_names(path, names, first.head(1000), reading)
+        kept = _checked_names(path, names, first.head(1000), reading)
         for part in itertools.chain([first], map(_without_blank_rows, reader)):
-            if (is_short := part.iloc[:, max(names)].isna()).any():
+            if (is_short := part.iloc[:, max(kept)].isna()).any():
                 raise ValueError(f"row {is_short.idxmax() + 1} of {path} has fewer cells than its header. {_ADVICE}")
-            yield part[list(names)].rename(columns=names).reset_index(drop=True)
+            yield part[list(kept)].rename(columns=kept).reset_index(drop=True)
 
 
 def _without_blank_rows(part: pd.DataFrame) -> pd.DataFrame:

@@ -29,8 +29,12 @@ _GAPS_AMONG_NUMBERS = {
     ".",
     r"\n",
 }
-_AFFIXES = r"^([-+]?)[$€£¥]\s*|\s*[%$€£¥]$"
-_SPACING = "[ '\u2019\u00a0\u202f]"
+_SPELLINGS = (
+    ("\u2212", "-"),
+    (r"^\((.*\d.*)\)$|^(.*\d)-$", r"-\1\2"),  # as accounts write negatives
+    (r"^([-+]?)[$€£¥]\s*|\s*[%$€£¥]$", r"\1"),
+    *[("(\\d)[ '\u2019](\\d{3})\\b", r"\1\2")] * 3,  # thousands, whose matches overlap
+)
 _NUMBER = (
     r"^[-+]?(?:(?:\d+|[1-9]\d{{0,2}}(?:{group}\d{{3}})+)(?:{point}\d*)?|{point}\d+)(?:[eE][-+]?\d+)?$"
     r"|^[-+]?(?i:inf|infinity)$"
@@ -63,10 +67,11 @@ class Text:
         stated = self.reading.missing
         self.is_gap = _is_in(self.values, ["", *(stated or ())])
         self.is_marker = self.is_gap | _is_in(pc.utf8_lower(self.values), _GAPS_AMONG_NUMBERS if stated is None else ())
-        digits = pc.replace_substring_regex(pc.replace_substring(self.values, "\u2212", "-"), _AFFIXES, r"\1")
-        for _ in range(2):
-            digits = pc.replace_substring_regex(digits, rf"(\d){_SPACING}(\d{{3}})\b", r"\1\2")
-        self.digits = digits
+        self.digits = digits = self.values
+        if _matches(digits, r"\pN").any() and _matches(digits, r"[^\d.,eE+-]|\d-$")[~self.is_marker].any():
+            digits = pc.utf8_normalize(digits, "NFKC")
+            for pattern, plain in _SPELLINGS:
+                self.digits = digits = pc.replace_substring_regex(digits, pattern, plain)
         self.is_number = {point: _matches(digits, pattern) for point, pattern in _NUMBERS.items()}
 
     def _spread(self, values: pa.Array, is_gap: np.ndarray) -> pa.Array:
@@ -115,6 +120,8 @@ class Text:
                 "among numbers. If that marks a gap, list it in missing; if the column is labels, list it in "
                 "categorical; if the header lies further down, set skip_rows",
             )
+        if (is_infinite := _matches(self.digits, "[fF]") & ~self.is_marker).any():
+            raise self._error(is_infinite, "which is not finite; mend it, or list it in missing")
         plain = pc.replace_substring(pc.replace_substring(self.digits, "," if point == "." else ".", ""), ",", ".")
         values = pc.if_else(pa.array(self.is_marker), "0", plain).cast(pa.float64())
         is_whole = _matches(plain, r"^[-+]?\d{1,15}$").all(where=~self.is_marker)

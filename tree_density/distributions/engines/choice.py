@@ -40,6 +40,7 @@ def _for_one_component(model: Factorisation, gaps: Tensor, contexts: Tensor | No
         return TableEngine(model)
     open_ = np.flatnonzero(gaps.any(0).cpu().numpy())
     reason = "a network with continuous gaps has no exact answer unless it is linear and Gaussian"
+    open_ = open_ if len(open_) or not levels.all() else np.zeros(1, dtype=np.int64)  # elimination needs a variable
     if len(open_) and levels[open_].all() and (not is_forest or len(open_) < 64 or levels.all()):
         try:
             return EliminationEngine(model, open_)

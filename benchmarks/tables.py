@@ -1,0 +1,175 @@
+"""Mixed tables with configs/best.toml: synthetic rows, imputation, and the cost of the table layer."""
+
+import contextlib
+import io
+import tomllib
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.special import ndtr, ndtri
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.experimental import enable_iterative_imputer  # noqa: F401
+from sklearn.impute import IterativeImputer, KNNImputer
+from sklearn.model_selection import StratifiedKFold, cross_val_score
+from sklearn.neighbors import NearestNeighbors
+
+import tree_density as td
+
+from .common import QUIET, arguments, files, header, planted_values, row, timed
+
+BEST = tomllib.loads((Path(__file__).parents[1] / "configs" / "best.toml").read_text())
+MOST_ROWS = 10_000
+warnings.simplefilter("ignore")
+
+
+def load(path, complete):
+    """Training and test rows, 80:20, of the columns that are not IDs.
+
+    arfpy takes no gaps. So with `complete`, a category's gap is a level, numbers that are mostly
+    missing are dropped, and so are the rows that then still have a gap.
+    """
+    data = pd.read_csv(path, keep_default_na=False, na_values=["", "NA", "?"]).sample(frac=1, random_state=0)
+    data = data[td.fit_table(data.head(5000).dropna(axis=1, how="all"), structure=[], factor="gaussian").columns]
+    labels = list(data.select_dtypes(exclude="number"))
+    if complete:
+        data = data.fillna(dict.fromkeys(labels, "gap")).dropna(axis=1, thresh=int(0.7 * len(data))).dropna()
+    data = data.head(MOST_ROWS).astype(dict.fromkeys(labels, "category")).reset_index(drop=True)
+    return data[: len(data) * 4 // 5], data[len(data) * 4 // 5 :].reset_index(drop=True)
+
+
+def forest(train):
+    from arfpy.arf import arf
+
+    np.in1d = np.isin  # arfpy still calls what numpy has renamed
+    with contextlib.redirect_stdout(io.StringIO()):
+        model = arf(train.copy())
+        model.forde()
+    model.factor_cols, model.object_cols = model.factor_cols.to_numpy(), model.object_cols.to_numpy()  # for pandas 3
+    return model
+
+
+def copula_rows(train, count, random):
+    """A Gaussian copula on the empirical marginals, with ties broken at random."""
+    shuffled = train.sample(frac=1, random_state=1).apply(lambda own: own.cat.codes if own.dtype == "category" else own)
+    scores = ndtri(
+        np.column_stack([np.lexsort((random.random(len(train)), shuffled[name])).argsort() + 0.5 for name in train])
+        / len(train)
+    )
+    places = (
+        len(train) * ndtr(random.multivariate_normal(np.zeros(train.shape[1]), np.corrcoef(scores.T), count))
+    ).astype(int)
+    return pd.DataFrame(
+        {
+            name: train[name].sort_values().iloc[own].reset_index(drop=True)
+            for name, own in zip(train, places.T, strict=True)
+        }
+    )
+
+
+def like(rows, train):
+    """In the types and the decimals of `train`, so that no peer is found out by its rounding."""
+    for name in train.select_dtypes("number"):
+        decimals = next((own for own in range(7) if train[name].round(own).equals(train[name])), 15)
+        rows[name] = rows[name].astype(float).round(decimals)
+    return rows.astype(train.dtypes)
+
+
+def area(real, fake):
+    """Under the ROC curve of a boosted-tree classifier, by cross-validation. 0.5 is a perfect forgery."""
+    both, folds = pd.concat([real, fake]), StratifiedKFold(5, shuffle=True, random_state=0)
+    classifier = HistGradientBoostingClassifier(random_state=0)
+    return cross_val_score(
+        classifier, both, np.repeat([0, 1], [len(real), len(fake)]), cv=folds, scoring="roc_auc"
+    ).mean()
+
+
+def as_matrix(rows, train):
+    numbers = train.select_dtypes("number")
+    parts = [(rows[list(numbers)] - numbers.mean()) / numbers.std().replace(0, 1)]
+    for name in train.select_dtypes("category"):
+        parts.append(pd.get_dummies(rows[name], prefix=name, dtype=float).mask(rows[name].isna()))
+    return pd.concat(parts, axis=1)
+
+
+def synthesis(options):
+    """how well a classifier tells synthetic rows from held-out ones; seconds to fit; and nearness to training rows"""
+    header("data", "ours", "arfpy", "copula", "seconds", "arfpy", "copies, %", "held-out", "distance", "held-out")
+    for name, path in files(options, "mixed", "*.csv*"):
+        (train, test), random = load(path, complete=True), np.random.default_rng(0)
+        ours, seconds = timed(lambda: td.fit_table(train, training=QUIET, device=options.device, **BEST))
+        theirs, their_seconds = timed(lambda: forest(train))
+        makers = (
+            lambda: ours.sample(len(test)),
+            lambda: theirs.forge(len(test)),
+            lambda: copula_rows(train, len(test), random),
+        )
+        torch.manual_seed(0), np.random.seed(0)
+        areas = [
+            np.mean([area(test, like(make(), train)) for _ in range(1 if len(test) > 1000 else 5)]) for make in makers
+        ]
+        index = NearestNeighbors(n_neighbors=1).fit(as_matrix(train, train))
+        gaps = [index.kneighbors(as_matrix(own, train))[0] for own in (like(makers[0](), train), test)]
+        copies, distances = (
+            [f"{100 * (own < 1e-6).mean():.1f}" for own in gaps],
+            [f"{np.median(own):.2f}" for own in gaps],
+        )
+        row(name, *(f"{own:.3f}" for own in areas), seconds, their_seconds, *copies, *distances)
+
+
+def imputation(options):
+    """with a tenth of 500 test rows' cells hidden: the numbers' standardised RMS error / the categories' error rate"""
+    header("data", "ours", "seconds to fit", "to fill", "IterativeImputer", "KNNImputer")
+    for name, path in files(options, "mixed", "*.csv*"):
+        train, test = load(path, complete=False)
+        test = test.head(500)
+        hidden = pd.DataFrame(np.random.default_rng(0).random(test.shape) < 0.1, columns=test.columns) & test.notna()
+        truth = as_matrix(test, train)
+
+        def errors(filled):
+            numbers = list(train.select_dtypes("number"))
+            squares = (filled[numbers] - truth[numbers]).to_numpy()[hidden[numbers]] ** 2
+            wrong = []
+            for column in train.select_dtypes("category"):
+                own = [f"{column}_{level}" for level in train[column].cat.categories]
+                wrong += list((filled[own].to_numpy().argmax(1) != truth[own].to_numpy().argmax(1))[hidden[column]])
+            return f"{squares.mean() ** 0.5:.3f} / {np.mean(wrong):.3f}"
+
+        ours, seconds = timed(lambda: td.fit_table(train, training=QUIET, device=options.device, **BEST))
+        filled, filling = timed(lambda: ours.impute(test.mask(hidden)))
+        cells = [name, errors(as_matrix(filled, train)), seconds, filling]
+        for imputer in IterativeImputer(max_iter=5, keep_empty_features=True), KNNImputer(keep_empty_features=True):
+            imputer.set_output(transform="pandas").fit(
+                as_matrix(train.head(3000) if truth.shape[1] > 150 and "max_iter" in vars(imputer) else train, train)
+            )
+            cells.append(errors(imputer.transform(as_matrix(test.mask(hidden), train))))
+        row(*cells)
+
+
+def overhead(options):
+    """seconds at 1,000,000 rows of 8 numbers and 4 categories, for the table call and the tensor call inside it"""
+    torch.manual_seed(0)
+    x = planted_values(1_000_000, 12)[0]
+    x[:, 8:] = (x[:, 8:] + 2).clamp(0, 4).round()
+    data = pd.DataFrame(x.double().numpy()).rename(columns=str)
+    for name in data.columns[8:]:
+        data[name] = pd.Series(np.array(list("abcde"))[data[name].astype(int)], dtype="str")
+    header("factor", "job", "table", "tensor", "added, %")
+    for factor in "flow", "gaussian":
+        settings = {"factor": factor, "training": QUIET, "device": options.device}
+        table, table_fit = timed(lambda: td.fit_table(data, **settings), 2)
+        times = {"fit": (table_fit, timed(lambda: td.fit(x, **settings), 2)[1])}
+        with torch.no_grad():
+            times["score"] = timed(lambda: table.score(data), 2)[1], timed(lambda: table.density().log_prob(x), 2)[1]
+            times["sample"] = (
+                timed(lambda: table.sample(len(x)), 2)[1],
+                timed(lambda: table.density().sample((len(x),)), 2)[1],
+            )
+        for job, (outer, inner) in times.items():
+            row(factor, job, outer, inner, round(100 * (outer / inner - 1)))
+
+
+if __name__ == "__main__":
+    arguments(__doc__, {"synthesis": synthesis, "imputation": imputation, "overhead": overhead})

@@ -1,0 +1,1 @@
+"""Training rows: in memory, on disk, in batches, or spread over processes."""

@@ -1,0 +1,183 @@
+"""Checking the arguments of a public function, and making `Rows` of them."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..schema import Discrete, Schema, infer_schema
+from ..tensors import as_tensor, seeded
+from .rows import Rows, joined
+from .sources import BATCH_CELLS, gives_batches, is_sparse, source_of
+from .stream import RESIDENT_BYTES, Stream
+from .team import Team
+
+MAX_VARIABLES = 40_000
+Device = torch.device | str | None
+
+
+def read_rows(
+    x: Any,
+    discrete: Discrete = None,
+    weights: Any = None,
+    context: Any = None,
+    validation: Any = None,
+    device: Device = None,
+    team: Team = Team(),  # noqa: B008 (it is frozen)
+) -> tuple[Rows, Rows | None]:
+    """The training and validation rows."""
+    if hasattr(x, "columns") or isinstance(x, str | os.PathLike):
+        raise TypeError(f"x must be a tensor or an array, not a {type(x).__name__}; for a table, use td.fit_table")
+    is_far = device is not None and torch.device(device).type != "cpu" and not getattr(x, "is_cuda", False)
+    is_large = getattr(x, "nbytes", 0) > 8 * RESIDENT_BYTES if not is_sparse(x) else True
+    if team.size > 1 or is_sparse(x) or isinstance(x, np.memmap) or gives_batches(x) or (is_far and is_large):
+        rows = _streamed(x, weights, context, device, team)
+    else:
+        rows = _batch(x, weights, context, device)
+        if rows.weights is not None:
+            rows = replace(rows, weights=rows.weights * _weight_scale([rows.weights], Team())[0])
+            if not rows.row_weights.all():
+                Schema((0,) * rows.values.shape[1]).check(rows.values, allow_gaps=True)  # with the caller's row numbers
+                rows = rows[rows.row_weights > 0]
+    parts = {"x": rows}
+    if rows.has_gaps and (is_empty := rows.summary.has_gaps & (rows.summary.low > rows.summary.high)).any():
+        raise ValueError(f"column {is_empty.argmax()} of x is all gaps (NaN), so nothing can be learned of it; drop it")
+    if (held_out := team.together(lambda: None if validation is None else _validation(validation, rows))) is not None:
+        parts["validation"] = (
+            joined([own.to(rows.device) for own in team.gather(held_out.to("cpu"))]) if team.size > 1 else held_out
+        )
+    schema = infer_schema([part.summary for part in parts.values()], discrete, rows.count)
+    for name, part in parts.items():
+        if part.whole is None:
+            schema.check(part.values, name, part.summary, allow_gaps=True)
+        else:
+            part.whole.check(schema)
+        object.__setattr__(part, "schema", schema)  # in place, to keep the cached summary
+    return rows, parts.get("validation")
+
+
+def _batch(x: Any, weights: Any, context: Any, device: Device) -> Rows:
+    values = _matrix(x, "x", device)
+    if values.shape[1] > MAX_VARIABLES:
+        raise ValueError(
+            f"x has {values.shape[1]:,} columns, and the limit is {MAX_VARIABLES:,}; "
+            "check that it is (rows, variables), or select fewer columns"
+        )
+    dtype = torch.promote_types(
+        values.dtype if values.is_floating_point() else torch.get_default_dtype(), torch.float32
+    )
+    return Rows(values, Schema(()), dtype, _weights(weights, values), _context(context, values, "context"))
+
+
+def _streamed(x: Any, weights: Any, context: Any, device: Device, team: Team) -> Rows:
+    source = team.together(lambda: source_of(x, weights, context))
+
+    def batches() -> Iterator[Rows]:
+        """Checked, without rows of no weight, and joined where the source's are small."""
+        waiting: list[Rows] = []
+        layout, cells = None, 0
+        with seeded(0, None):  # a DataLoader draws from the global stream when it starts
+            parts = source()
+            first = next(parts, None)
+        for part in () if first is None else (own for run in ([first], parts) for own in run):
+            batch = _batch(*part, None)
+            own = (
+                batch.values.shape[1],
+                batch.weights is None,
+                None if batch.context is None else batch.context.shape[1],
+            )
+            if own != (layout := layout or own):
+                raise ValueError(
+                    f"the batches differ: one has {layout[0]} columns, and a later one {own[0]}, or other extras"
+                )
+            waiting.append(batch if batch.weights is None or batch.weights.all() else batch[batch.weights > 0])
+            if (cells := cells + waiting[-1].values.numel()) > BATCH_CELLS // 2:
+                yield joined(waiting)
+                waiting, cells = [], 0
+            elif gives_batches(x):  # the source may reuse its buffer
+                waiting[-1] = waiting[-1][torch.arange(len(waiting[-1]), device=batch.device)]
+        if cells:
+            yield joined(waiting)
+
+    whole = Stream.of(batches, team)
+    rows = whole.sample.to(device or (x.device if isinstance(x, Tensor) else "cpu"))
+    if rows.weights is not None:
+        every = (
+            [rows.weights] if len(rows) == whole.length and team.size == 1 else (own.row_weights for own in batches())
+        )
+        whole.weight_scale, whole.count = _weight_scale(every, team)
+        rows = replace(rows, weights=rows.weights * whole.weight_scale)
+    return rows if len(rows) == whole.length and team.size == 1 else rows.standing_for(whole)
+
+
+def _matrix(data: Any, name: str, device: Device) -> Tensor:
+    matrix = as_tensor(data, name).detach()
+    if matrix.ndim != 2:
+        advice = f"; for one column use {name}[:, None]" if matrix.ndim == 1 else ""
+        raise ValueError(f"{name} must be 2-d, (rows, columns), but has shape {tuple(matrix.shape)}{advice}")
+    if not matrix.numel():
+        raise ValueError(f"{name} is empty: it has no {'columns' if len(matrix) else 'rows'}")
+    return matrix if device is None else matrix.to(device)
+
+
+def _context(context: Any, values: Tensor, name: str) -> Tensor | None:
+    if context is None:
+        return None
+    matrix = _matrix(context, name, values.device)
+    if len(matrix) != len(values):
+        raise ValueError(f"{name} has {len(matrix)} rows, but the data has {len(values)}")
+    Schema((0,) * matrix.shape[1]).check(matrix, name)
+    return matrix
+
+
+def _weights(weights: Any, values: Tensor) -> Tensor | None:
+    if weights is None:
+        return None
+    weights = as_tensor(weights, "weights").detach().to(values.device, torch.float64)
+    if weights.shape != (len(values),):
+        raise ValueError(f"weights must have shape ({len(values)},), one a row, not {tuple(weights.shape)}")
+    invalid = ~(weights.isfinite() & (weights >= 0))
+    if invalid.any():
+        row = int(invalid.byte().argmax())
+        raise ValueError(f"weights must be finite and not negative, but row {row} has {weights[row].item()}")
+    return weights
+
+
+def _weight_scale(parts: Any, team: Team) -> tuple[float, float]:
+    """What to multiply the weights by, and their sum then. Whole ones are counts; others get their effective size."""
+    sums = [
+        (float(own.max()), float(own.sum()), float((own / own.max()).square().sum()), bool(own.frac().any()))
+        for own in parts
+        if own.any()
+    ]
+    if not (sums := [own for ranks in team.gather(sums) for own in ranks]):
+        raise ValueError("weights are all zero")
+    peaks, totals, squares, is_fraction = map(np.array, zip(*sums, strict=True))
+    size = (
+        (totals.sum() / peaks.max()) ** 2 / (squares @ (peaks / peaks.max()) ** 2)
+        if is_fraction.any()
+        else totals.sum()
+    )
+    return float(size / totals.sum()), float(size)
+
+
+def _validation(validation: Any, rows: Rows) -> Rows:
+    context = None
+    if rows.context is not None:
+        if not isinstance(validation, tuple) or len(validation) != 2:
+            raise TypeError("with a context, validation must be a tuple: (rows, their context)")
+        validation, context = validation
+    if is_sparse(validation) or gives_batches(validation):
+        held_out = _streamed(validation, None, context, rows.device, Team())
+        validation, context = held_out.values, held_out.context
+    values = _matrix(validation, "validation", rows.device)
+    context = _context(context, values, "the validation context")
+    for name, ours, theirs in ("x", rows.values, values), ("context", rows.context, context):
+        if ours is not None and (theirs is None or theirs.shape[1] != ours.shape[1]):
+            found = 0 if theirs is None else theirs.shape[1]
+            raise ValueError(f"{name} has {ours.shape[1]} columns, but in validation it has {found}")
+    return replace(rows, values=values, weights=None, context=context)

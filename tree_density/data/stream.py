@@ -1,0 +1,136 @@
+"""Rows that are never all in memory.
+
+Statistics add, so counts and moments are summed over every batch of every rank. Whatever needs random
+access, such as ranks and minibatches, works on one uniform sample that stays resident.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..schema import Schema, Summary
+from .rows import Rows, joined
+from .team import Team
+
+RESIDENT_BYTES, RESIDENT_ROWS = 1 << 27, 4096
+"""The sample has that many bytes, or that many rows if they take more."""
+
+
+class Totals(Summary):
+    """The `Summary` of all the rows, added up from those of their batches."""
+
+    def __init__(self, batch: Tensor) -> None:
+        own, columns = Summary(batch), np.arange(batch.shape[1])
+        self.x, self.low, self.high, self.has_gaps = batch[:0].cpu().clone(), own.low, own.high, own.has_gaps
+        # A column that has shown a fraction in its first rows needs no more looking at.
+        self._whole = Summary(batch[:16]).is_whole(columns)
+        self._whole[self._whole] = own.is_whole(columns[self._whole])
+
+    def add(self, other: "Totals") -> "Totals":
+        self.low, self.high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
+        self.has_gaps, self._whole = self.has_gaps | other.has_gaps, self._whole & other._whole
+        return self
+
+    def is_whole(self, columns: np.ndarray) -> np.ndarray:
+        return self._whole[columns]
+
+
+@dataclass
+class Scan:
+    """What one pass over a rank's batches finds."""
+
+    totals: Totals | None = None
+    sample: Rows | None = None
+    keys: Tensor | None = None
+    """A uniform number for each row of the sample, which holds the rows with the smallest."""
+    length: int = 0
+
+    @classmethod
+    def of(cls, batches: Iterator[Rows], seed: int) -> "Scan":
+        scan, generator, bound = cls(), torch.Generator().manual_seed(seed), 1.0
+        kept: list[Rows] = []
+        keys: list[Tensor] = []
+        for batch in batches:
+            own, fresh = (
+                Totals(batch.values),
+                torch.rand(len(batch), generator=generator, dtype=torch.float64, device="cpu"),
+            )
+            is_new = (
+                (own.high > -np.inf) & own.has_gaps & (True if scan.totals is None else scan.totals.high == -np.inf)
+            )
+            fresh[batch.values[:, is_new].isnan().byte().argmin(0).cpu()] = -1  # the sample must show every column
+            scan.totals, scan.length = own if scan.totals is None else scan.totals.add(own), scan.length + len(batch)
+            (chosen,) = (fresh < bound).nonzero(as_tuple=True)
+            kept.append(batch[chosen.to(batch.device)].to("cpu"))
+            keys.append(fresh[chosen])
+            if sum(map(len, keys)) > 1.25 * resident_rows(batch):
+                sample, smallest = _thinned(joined(kept), torch.cat(keys))
+                kept, keys, bound = [sample], [smallest], float(smallest.max())
+        if kept:
+            scan.sample, scan.keys = _thinned(joined(kept), torch.cat(keys))
+        return scan
+
+
+def resident_rows(rows: Rows) -> int:
+    return max(RESIDENT_ROWS, min(1 << 20, RESIDENT_BYTES // (rows.values.shape[1] * rows.values.element_size())))
+
+
+def _thinned(rows: Rows, keys: Tensor) -> tuple[Rows, Tensor]:
+    if len(keys) <= resident_rows(rows):
+        return rows, keys
+    chosen = keys <= keys.kthvalue(resident_rows(rows)).values
+    return rows[chosen], keys[chosen]
+
+
+@dataclass
+class Stream:
+    """All the rows of all the ranks. Its chunks are this rank's."""
+
+    batches: Callable[[], Iterator[Rows]]
+    team: Team
+    summary: Totals
+    length: int
+    own_length: int
+    count: float
+    sample: Rows
+    weight_scale: float = 1.0
+
+    @classmethod
+    def of(cls, batches: Callable[[], Iterator[Rows]], team: Team) -> "Stream":
+        own = team.together(lambda: Scan.of(batches(), team.rank))
+        scans = [scan for scan in team.gather(own) if scan.length]
+        if not scans:
+            raise ValueError("x is empty: it has no rows")
+        if len({scan.sample.values.shape[1] for scan in scans}) > 1:  # type: ignore[union-attr]
+            raise ValueError("the ranks' shards have different numbers of columns")
+        summary = scans[0].totals
+        assert summary is not None
+        for scan in scans[1:]:
+            summary.add(scan.totals)  # type: ignore[arg-type]
+        sample, _ = _thinned(joined([scan.sample for scan in scans]), torch.cat([scan.keys for scan in scans]))  # type: ignore[misc]
+        summary.x, length = sample.values, sum(scan.length for scan in scans)
+        return cls(batches, team, summary, length, own.length, length, sample)
+
+    def chunks(self, like: Rows, size: int) -> Iterator[Rows]:
+        seen = 0
+        for batch in self.batches():
+            seen += len(batch)
+            weights = None if batch.weights is None else batch.weights * self.weight_scale
+            yield from (
+                replace(batch, schema=like.schema, dtype=like.dtype, weights=weights).to(like.device).chunks(size)
+            )
+        if seen != self.own_length:
+            raise ValueError(f"x gave {self.own_length:,} rows on its first pass, but {seen:,} on a later one")
+
+    def check(self, schema: Schema) -> None:
+        def name_the_cell() -> None:
+            start = 0
+            for batch in self.batches():
+                schema.check(batch.values, allow_gaps=True, first_row=start)
+                start += len(batch)
+
+        if not schema.accepts(self.summary, allow_gaps=True).all():
+            self.team.together(name_the_cell)
