@@ -136,6 +136,20 @@ def networks(options):
         row(name, ours.mean(), seconds, *peers)
 
 
+def best(options):
+    """mean held-out log-density of the single network, and with `components="auto"` too"""
+    header("data", "network", "seconds", "best fit", "components", "seconds")
+    for name, train, test in tables(options):
+        cells, x = [name], torch.tensor(train, dtype=torch.float32, device=options.device)
+        for components in 1, "auto":
+            settings = {"discrete": [], "max_parents": "auto", "components": components, "training": QUIET}
+            model, seconds = timed(lambda: td.fit(x, **settings))
+            with torch.no_grad():
+                score = model().log_prob(test).double().mean().item()
+            cells += [score, *[model.components] * (components == "auto"), seconds]
+        row(*cells)
+
+
 def flow_speed(options):
     """seconds beside zuko's spline flow, on planted nonlinear trees"""
     import zuko
@@ -172,4 +186,4 @@ def steps(options):
 
 
 if __name__ == "__main__":
-    arguments(__doc__, {"trees": trees, "networks": networks, "flow-speed": flow_speed, "steps": steps})
+    arguments(__doc__, {"trees": trees, "networks": networks, "best": best, "flow-speed": flow_speed, "steps": steps})

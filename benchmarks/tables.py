@@ -47,7 +47,8 @@ def forest(train):
     with contextlib.redirect_stdout(io.StringIO()):
         model = arf(train.copy())
         model.forde()
-    model.factor_cols, model.object_cols = model.factor_cols.to_numpy(), model.object_cols.to_numpy()  # for pandas 3
+    # It indexes this series by name and by position, as pandas no longer allows.
+    model.factor_cols = pd.concat([model.factor_cols, model.factor_cols.reset_index(drop=True)])
     return model
 
 
@@ -120,11 +121,11 @@ def synthesis(options):
 
 
 def imputation(options):
-    """with a tenth of 500 test rows' cells hidden: the numbers' standardised RMS error / the categories' error rate"""
+    """with a tenth of 1,000 test rows' cells hidden: the numbers' standardised RMS error / the categories' error rate"""
     header("data", "ours", "seconds to fit", "to fill", "IterativeImputer", "KNNImputer")
     for name, path in files(options, "mixed", "*.csv*"):
         train, test = load(path, complete=False)
-        test = test.head(500)
+        test = pd.concat([test] * 15, ignore_index=True).head(1000)  # a small table is used again, with other gaps
         hidden = pd.DataFrame(np.random.default_rng(0).random(test.shape) < 0.1, columns=test.columns) & test.notna()
         truth = as_matrix(test, train)
 

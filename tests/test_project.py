@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+import tree_density as td
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -19,12 +21,18 @@ def test_docs_run_and_their_links_resolve(page, tmp_path, monkeypatch):
     assert [link for link in re.findall(r"\]\((?!http)([^)#]+)", text) if not (page.parent / link).exists()] == []
 
 
-def test_demo_tree_beats_independence(capsys):
-    runpy.run_path(str(ROOT / "examples" / "penguins.py"))
-    output = capsys.readouterr().out
-    tree, independent = (float(re.search(rf"{name} +(-[\d.]+)", output)[1]) for name in ("tree", "independent"))
-    assert tree > independent + 2
-    assert re.search(r"species +->|-> species", output)
+def test_the_commands_of_the_demo_work(tmp_path):
+    recipe = (ROOT / "Makefile").read_text().split("demo: .venv/ready\n")[1].split("\n\n")[0]
+    script = recipe.replace("$(BIN)", str(Path(sys.executable).parent)).replace("$(OUT)", str(tmp_path))
+    output = subprocess.check_output(["sh", "-ec", script], text=True)
+    assert len(re.findall("^Gentoo,Biscoe", output, re.MULTILINE)) >= 4
+    assert float(re.search(r"Chinstrap,([\d.]+)", output)[1]) > 0.9
+    assert (tmp_path / "tree.png").stat().st_size > 10_000
+
+
+def test_the_api_page_lists_every_public_name():
+    page = (ROOT / "docs" / "api.md").read_text()
+    assert [name for name in td.__all__ if f"`{name}`" not in page or getattr(td, name) is None] == []
 
 
 def test_wheel_works_outside_the_checkout_and_import_changes_nothing(tmp_path):
@@ -37,9 +45,10 @@ def settings():
     return torch.get_rng_state().tolist(), torch.distributions.Distribution._validate_args
 before = settings()
 import tree_density as td
+td.fit, td.load, td.AutoTree
 assert settings() == before
-assert not {"pandas", "sklearn", "matplotlib"} & set(sys.modules)
 print(td.__file__, td.fit(torch.randn(99, 2).cumsum(1), factor="gaussian").structure)
+assert not {"pandas", "sklearn", "matplotlib"} & set(sys.modules)
 """
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)

@@ -108,16 +108,17 @@ class Query:
         shares = self._each(lambda block: self._tallies(block, node, size, False)[1].to(self.loc.dtype), (size, count))
         return shares.transpose(0, 1)
 
-    def best_values(self) -> Tensor:
-        """(rows, variables): each discrete gap's most probable level, and each continuous one's mean."""
+    def best_values(self) -> tuple[Tensor, Tensor]:
+        """(rows, variables): each discrete gap's most probable level or continuous one's mean, and its spread."""
         levels = index(self.model.layout.schema.array, self.loc.device)[:, None]
         size = max(1, *self.model.layout.schema.levels)
 
         def answer(evidence: Evidence) -> Tensor:
-            (mean, _), shares = self._tallies(evidence, None, size, True)
-            return torch.where(levels > 0, shares.argmax(0), mean)
+            (mean, variance), shares = self._tallies(evidence, None, size, True)
+            return torch.stack([torch.where(levels > 0, shares.argmax(0), mean), variance.sqrt()])
 
-        return self._rows(self._each(answer, (len(levels),), 1 + size // 32).T)
+        best, spread = self._each(answer, (2, len(levels)), 1 + size // 32)
+        return self._rows(best.T), spread.T * self.scale
 
     def atoms(self, node: int) -> tuple[Tensor, Tensor]:
         """One continuous variable's marginal, as (rows, atoms) increasing points and their masses, in float64."""

@@ -69,20 +69,22 @@ def climb(model: TreeDensity, rows: Rows, recipe: Recipe, rounds: int) -> tuple[
     return model, score
 
 
-def find_clusters(rows: Rows, recipe: Recipe) -> Rows:
+def find_clusters(rows: Rows, recipe: Recipe, restarts: int = 1) -> Rows:
     """`rows` with labels, from k-means and then a mixture of linear trees on a sample."""
-    quick = replace(recipe, family=LinearGaussian, training=replace(recipe.training, max_steps=0), smoothing=None)
+    quick = replace(recipe.untrained, family=LinearGaussian, smoothing=None)
     plain = rows if recipe.family is LinearGaussian else _tamed(rows)
     sample = plain.sample(max(1024, min(_SEARCH_ROWS, _SEARCH_CELLS // len(rows.schema))))
-    points, found = _embedded(sample), []
-    for _ in range(3 if sample.values.numel() * recipe.components < 1 << 18 else 1):
+    points, found, levels = _embedded(sample), [], rows.schema.levels
+    for _ in range(restarts if sample.values.numel() * recipe.components < 1 << 18 else 1):
         labels = _k_means(points, recipe.components)
         model = fit_given_labels(Structure([()] * len(rows.schema)), with_labels(sample, labels[:, None]), None, quick)
         if not len(rows.schema.continuous):  # k-means is a poor judge of codes
             model = climb(model, sample, quick, 10)[0]
-        for rounds in 4, 16:
+        for rounds in 4, 12:
             labelled = relabelled(model.factorisation(), sample, is_soft=False, copies=1)[0]
             tree = pose(sample, quick, "bic", None, labels_of(labelled))[0].tree
+            # A discrete child of a continuous parent has no closed form.
+            tree = Structure.from_edges([(a, b) for a, b in tree.edges if levels[a] or not levels[b]], len(levels))
             model, score = climb(fit_given_labels(tree, labelled, None, quick), sample, quick, rounds)
         found.append((score, model))
     labelled = relabelled(max(found, key=lambda pair: pair[0])[1].factorisation(), plain, is_soft=False, copies=1)[0]

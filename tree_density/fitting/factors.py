@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -50,6 +50,11 @@ class Recipe:
     @property
     def estimator(self) -> Estimator:
         return "gaussian" if self.family is LinearGaussian else "binned"
+
+    @property
+    def untrained(self) -> "Recipe":
+        """For the closed-form starts alone."""
+        return replace(self, training=replace(self.training, max_steps=0))
 
     @property
     def is_late(self) -> bool:

@@ -16,6 +16,7 @@ from .factors import Recipe, fit_factors
 
 _MAX_ROUNDS = 6
 _PROGRESS = 0.01  # nats a row, for each variable that has gaps
+_FEW = 0.035
 _COPIES, _COPIED_CELLS = 4, 1 << 24
 
 
@@ -43,19 +44,22 @@ def fit_model(
         held_out = validation and from_own_columns(validation, rows)
         if not whole.has_gaps:
             return fit_factors(structure, filled, held_out, replace(recipe, skips_imputed=True))
-        model = fit_factors(structure, filled, held_out, _first_round(recipe))
+        model = fit_factors(structure, filled, held_out, _first_round(recipe, rows))
         view = model.factorisation()
         if (view.is_linear or holds_only_tables(view)) and (not rows.has_gaps or direct_query(view, rows)):
             maximise(view, whole, recipe.smoothing)
             return model
-        if not structure.edges or not rows.has_gaps:  # the cells present are all that there is to know
+        if not (structure.edges or has_few_gaps(rows)):  # the cells present are all that there is to know
             return model
-        copies = max(1, min(_COPIES, _COPIED_CELLS // rows.values.numel()))
+        copies = max(1, min(_FEW = 0.035
+_COPIES, _COPIED_CELLS // rows.values.numel()))
         for _ in range(_MAX_ROUNDS):
-            filled = from_model(view, rows, filled, copies)
+            filled = from_model(view, rows, filled, copies) if rows.has_gaps else filled
             if validation is not None and held_out is not None:
                 held_out = from_model(view, validation, held_out, 1) if validation.has_gaps else validation
             model = fit_factors(structure, filled, held_out, recipe)
+            if has_few_gaps(rows):
+                break
             sample, earlier, view = filled.sample(8192), view, model.factorisation()
             before, after = (own.log_prob(sample.values, sample.context) for own in (earlier, view))
             if not (after - before).clamp(-20, 20).mean() > _PROGRESS * rows.summary.has_gaps.sum() or recipe.is_late:
@@ -69,10 +73,16 @@ def completed(rows: Rows, recipe: Recipe, training: Rows | None = None) -> Rows:
     with seeded(recipe.seed, rows.device):
         gains, _ = cautious_gains(training, recipe.estimator, charge_for("aic", training.count))
         filled = from_own_columns(training.resident, training.resident)
-        tree = fit_factors(spanning_forest(gains, 0.0), filled, None, _first_round(recipe))
+        tree = fit_factors(spanning_forest(gains, 0.0), filled, None, _first_round(recipe, training.resident))
         return from_model(tree.factorisation(), rows, filled, 1)
 
 
-def _first_round(recipe: Recipe) -> Recipe:
+def has_few_gaps(rows: Rows) -> bool:
+    """Whether so few cells of any column are missing that rough draws of them cannot move the fit."""
+    return not rows.has_gaps or bool(rows.values.isnan().sum(0).max() < _FEW * len(rows))
+
+
+def _first_round(recipe: Recipe, rows: Rows) -> Recipe:
+    recipe = recipe.untrained if has_few_gaps(rows) else recipe
     # Without smoothing, a table could rule out for ever what only the incomplete rows show.
     return replace(recipe, skips_imputed=True, smoothing=recipe.smoothing or None)

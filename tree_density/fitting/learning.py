@@ -11,7 +11,7 @@ from ..structure import Structure
 from ..tensors import seeded
 from .completion import from_model
 from .factors import Recipe, fit_factors
-from .gaps import completed
+from .gaps import completed, has_few_gaps
 from .selection import choose_max_parents
 from .structure import pose
 
@@ -50,9 +50,9 @@ def learn(
     # A tree's draws hide part of what a tree lacks, and each network's draws then show more of it.
     filled = completed(rows, recipe)
     structure = search(filled).structure
-    quick = replace(recipe, training=replace(recipe.training, max_steps=0), skips_imputed=True)
+    quick = replace(recipe.untrained, skips_imputed=True)
     for _ in range(_SEARCHES - 1):
-        if structure.max_parents <= 1 or rows.team.first(recipe.is_late):
+        if structure.max_parents <= 1 or has_few_gaps(rows.resident) or rows.team.first(recipe.is_late):
             break
         with seeded(recipe.seed, rows.device):
             redrawn = from_model(fit_factors(structure, filled, None, quick).factorisation(), rows.resident, filled, 1)

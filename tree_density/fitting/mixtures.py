@@ -16,7 +16,7 @@ from ..tensors import seeded
 from .clusters import climb, find_clusters, fit_given_labels, labels_of, relabelled
 from .completion import from_model
 from .factors import Recipe
-from .gaps import completed, fit_model
+from .gaps import completed, fit_model, has_few_gaps
 from .learning import learn
 from .logistic import fit_logistic, logistic_structure, wants_logistic
 from .selection import is_better, split
@@ -72,9 +72,9 @@ def fit_request(rows: Rows, validation: Rows | None, recipe: Recipe, request: Re
                 filled, held_out, replace(recipe, components=1), "auto", request.penalty, request.constraints
             )
             limit = max(1, single.structure.max_parents)
-        labelled = find_clusters(filled, recipe)
+        labelled = find_clusters(filled, recipe, restarts=3)
         structure = _structure_given(filled, labelled, recipe, replace(request, max_parents=limit))
-        return _polished(fit_given_labels(structure, labelled, None, _quick(recipe)), rows, filled, held_out, recipe)
+        return _polished(fit_given_labels(structure, labelled, None, recipe.untrained), rows, filled, held_out, recipe)
 
 
 def _single(rows: Rows, validation: Rows | None, recipe: Recipe, request: Request) -> TreeDensity:
@@ -82,10 +82,6 @@ def _single(rows: Rows, validation: Rows | None, recipe: Recipe, request: Reques
         return fit_model(request.structure, rows, validation, recipe)
     found = learn(rows, validation, recipe, request.max_parents, request.penalty, request.constraints)
     return fit_model(found.structure, rows, validation, recipe, found.counts, found.filled)
-
-
-def _quick(recipe: Recipe) -> Recipe:
-    return replace(recipe, training=replace(recipe.training, max_steps=0))
 
 
 def _filled(rows: Rows, validation: Rows | None, recipe: Recipe) -> tuple[Rows, Rows | None]:
@@ -108,9 +104,9 @@ def _polished(model: TreeDensity, rows: Rows, filled: Rows, validation: Rows | N
     """EM from `model`, with the gaps drawn afresh in each round, and with training in the last."""
     is_solved = not len(rows.schema.continuous) or (recipe.family is LinearGaussian and not len(rows.schema.discrete))
     is_solved &= recipe.discrete_factor == "table" and (rows.context is None or not len(rows.schema.discrete))
-    rounds = 6 if rows.has_gaps and is_solved else 1 if is_solved else 3
+    rounds = 6 if rows.has_gaps and is_solved else 1 if is_solved else 2
     for number in range(rounds):
-        if rows.has_gaps:
+        if rows.has_gaps and (number + 1 == rounds or not has_few_gaps(rows)):
             filled = from_model(model.factorisation(), rows, filled, 1)
         if is_solved:
             model = climb(model, filled, recipe, 30 // rounds)[0]
@@ -118,7 +114,7 @@ def _polished(model: TreeDensity, rows: Rows, filled: Rows, validation: Rows | N
         view, is_last = model.factorisation(), number + 1 == rounds or recipe.is_late
         held_out = relabelled(view, validation, is_soft=False, copies=1)[0] if validation and is_last else None
         labelled = relabelled(view, filled, is_soft=False, copies=4 if is_last else 1)[0]
-        model = fit_given_labels(model.structure, labelled, held_out, recipe if is_last else _quick(recipe))
+        model = fit_given_labels(model.structure, labelled, held_out, recipe if is_last else recipe.untrained)
         if is_last:
             break
     return model
@@ -173,7 +169,7 @@ def _choose(rows: Rows, validation: Rows | None, recipe: Recipe, request: Reques
 
 def _best_start(structure: Structure, rows: Rows, checks: Rows, recipe: Recipe, request: Request) -> TreeDensity | None:
     """Double the components while their closed-form starts score better than the last."""
-    quick = _quick(recipe)
+    quick = recipe.untrained
 
     def scored(model: TreeDensity) -> tuple[TreeDensity, Tensor]:
         return model, model.factorisation().log_prob(checks.values, checks.context).double()

@@ -88,7 +88,7 @@ def choose_max_parents(
     least = 1 if constraints is None else max(1, constraints.smallest(rows.schema, len(rows.schema)).max_parents)
     if validation is None and rows.count < _FEWEST_ROWS:
         return least, None
-    trial = replace(recipe, training=replace(recipe.training, max_steps=0))
+    trial = recipe.untrained
     limits = [least, *(limit for limit in LADDER if limit > least)]
     points = curve(*split(rows, validation, recipe.seed), limits, trial, penalty, constraints)
     leeway = 2 if len(rows.schema.continuous) and recipe.family is not LinearGaussian else 0

@@ -88,9 +88,7 @@ class Codec:
                 if row[place] < 0:
                     raise ValueError(f'column "{name}" has no level {value!r}; its levels are {listed(column.levels)}')
             if not np.isnan(row[place]):
-                cells[place] = (
-                    column.decode(row[place, None], False) if place in self.discrete else _as_typed(cell, column)
-                )
+                cells[place] = column.decode(row[place, None]) if place in self.discrete else _as_typed(cell, column)
         return torch.from_numpy(row), cells
 
 

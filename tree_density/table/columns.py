@@ -40,8 +40,12 @@ class Column:
         """`array`, with any text read as this column's kind."""
         raise NotImplementedError
 
-    def decode(self, values: np.ndarray, is_draw: bool) -> pa.Array:
+    def decode(self, values: np.ndarray) -> pa.Array:
         raise NotImplementedError
+
+    def best(self, values: np.ndarray, spread: np.ndarray) -> pa.Array:
+        """The cells that stand for the core's best values."""
+        return self.decode(values)
 
     def description(self) -> dict[str, Any]:
         batch, sink = pa.record_batch([self.template], names=["levels"]), pa.BufferOutputStream()
@@ -112,7 +116,7 @@ class Category(Column):
         ]
         return np.array([*codes, math.nan], dtype=np.float32)[places]
 
-    def decode(self, values: np.ndarray, is_draw: bool) -> pa.Array:
+    def decode(self, values: np.ndarray) -> pa.Array:
         # The core gives a constant a second level, which must never show.
         return self.template.take(values.astype(np.int32).clip(max=len(self.template) - 1))
 
@@ -165,8 +169,11 @@ class Number(Column):
         values, log_jacobian = self.scale.encode(as_floats(self.name, array), place)
         return values, log_jacobian + math.log(_DAY) * is_date(self.template.type)
 
-    def decode(self, values: np.ndarray, is_draw: bool) -> pa.Array:
-        return self.from_floats(self.scale.rounded(self.scale.decode(values, is_draw)))
+    def decode(self, values: np.ndarray) -> pa.Array:
+        return self.from_floats(self.scale.rounded(self.scale.decode(values, is_draw=True)))
+
+    def best(self, values: np.ndarray, spread: np.ndarray) -> pa.Array:
+        return self.from_floats(self.scale.rounded(self.scale.best(values, spread)))
 
     def from_floats(self, values: np.ndarray) -> pa.Array:
         """The inverse of `as_floats`."""

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
 _STRATA = 5
-_DRAWS_A_CALL = 1 << 21
+_DRAWS_A_CALL = 1 << 20
 
 
 class TableNote(UserWarning):
@@ -79,7 +79,7 @@ class TableModel:
         errors = [0.0]
         stream = nullcontext() if seed is None else seeded(whole_number(seed, "seed"), self.density.loc.device)
         with torch.no_grad(), stream:
-            most = max(256, _DRAWS_A_CALL // max(rows, 2))
+            most = max(512, _DRAWS_A_CALL // max(rows, 4))
             yield self.density().with_tolerance(self.tolerance, max_draws=most, report=errors.append)
         self.error = max(errors)
         if self.error:
@@ -130,7 +130,7 @@ class TableModel:
             values, scale = values.double(), column.scale
             if len(values) and 0 < scale.step < 1e-6 * scale.unit * values.abs().max():  # finer than float32
                 values *= 1 + 1.2e-7 * (torch.rand_like(values) - 0.5)
-        return column.decode(values.numpy(), is_draw=True)
+        return column.decode(values.numpy())
 
     def impute(
         self,
@@ -149,24 +149,27 @@ class TableModel:
         """
         frame, arrays = self._frame(data, reading)
         gaps = np.stack([array.is_null(nan_is_null=True).to_numpy(zero_copy_only=False) for array in arrays])
-        rows, tables = gaps.any(0), []
-        with self._asking(8 * int(rows.sum()), seed) as f:
-            conditional = f.condition(self.codec.encode(arrays).values[torch.from_numpy(rows)])
-            shape = () if draws is None else (whole_number(draws, "draws", least=1),)
-            for found in (conditional.sample(shape) if shape else conditional.query.best_values()[None]).cpu():
-                changed = {}
-                for place, (name, column) in enumerate(zip(self.codec.name_in(frame), self.codec.columns, strict=True)):
-                    keeps_text = as_text or not frame.is_text
-                    if gaps[place].any():
-                        own = found[gaps[place, rows], place]
-                        fills = self._drawn(place, own) if shape else column.decode(own.double().numpy(), is_draw=False)
-                        changed[name] = with_fills(
-                            frame.array(name) if keeps_text else arrays[place], gaps[place], fills, column
-                        )
-                    elif not keeps_text:
-                        changed[name] = arrays[place]
-                tables.append(frame.replaced(changed))
-        return tables if shape else tables[0]
+        rows, tables, keeps_text = gaps.any(0), [], as_text or not frame.is_text
+        names = self.codec.name_in(frame)
+        for fills in self._fills(self.codec.encode(arrays).values[torch.from_numpy(rows)], gaps[:, rows], draws, seed):
+            changed = {} if keeps_text else dict(zip(names, arrays, strict=True))
+            for place, own in fills.items():
+                cells = frame.array(names[place]) if keeps_text else arrays[place]
+                changed[names[place]] = with_fills(cells, gaps[place], own, self.codec.columns[place])
+            tables.append(frame.replaced(changed))
+        return tables[0] if draws is None else tables
+
+    def _fills(
+        self, values: torch.Tensor, gaps: np.ndarray, draws: int | None, seed: int | None
+    ) -> list[dict[int, pa.Array]]:
+        """For each draw, the cells for each column's gaps."""
+        masks = {place: torch.from_numpy(own) for place, own in enumerate(gaps) if own.any()}
+        with self._asking(len(values), seed) as f:
+            if draws is not None:
+                found = f.condition(values).sample((whole_number(draws, "draws", least=1),)).cpu()
+                return [{place: self._drawn(place, own[rows, place]) for place, rows in masks.items()} for own in found]
+            best = torch.stack(f.condition(values).query.best_values()).double().cpu()
+        return [{place: self.codec.columns[place].best(*best[:, rows, place].numpy()) for place, rows in masks.items()}]
 
     def query(self, column: Hashable, given: Mapping[Hashable, Any] | None = None) -> dict[Any, Any]:
         """A category's probability of each level, or a number's `mean`, `std` and `quantiles`."""

@@ -116,6 +116,13 @@ class Scale:
             values = np.where(values < low, 2 * low - values, np.where(values > high, 2 * high - values, values))
         return values.clip(self.low, self.high)
 
+    def best(self, mean: np.ndarray, spread: np.ndarray) -> np.ndarray:
+        """The mean value, given the mean and the spread on the core's line; or a spike, if that is the likelier."""
+        if not self.knots:
+            return self.decode(mean, is_draw=False)
+        values = self.decode(mean[:, None] + spread[:, None] * ndtri((np.arange(33) + 0.5) / 33), is_draw=False)
+        return np.where((values == values[:, 16:17]).mean(1) > 0.5, values[:, 16], values.mean(1))
+
     def rounded(self, values: np.ndarray) -> np.ndarray:
         if self.decimals is None:
             return values
