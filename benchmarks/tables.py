@@ -121,7 +121,7 @@ def synthesis(options):
 
 
 def imputation(options):
-    """with a tenth of 1,000 test rows' cells hidden: the numbers' standardised RMS error / the categories' error rate"""
+    """with a tenth of 1,000 rows' cells hidden: the numbers' standardised RMS error / the categories' error rate"""
     header("data", "ours", "seconds to fit", "to fill", "IterativeImputer", "KNNImputer")
     for name, path in files(options, "mixed", "*.csv*"):
         train, test = load(path, complete=False)
@@ -138,7 +138,9 @@ def imputation(options):
                 wrong += list((filled[own].to_numpy().argmax(1) != truth[own].to_numpy().argmax(1))[hidden[column]])
             return f"{squares.mean() ** 0.5:.3f} / {np.mean(wrong):.3f}"
 
-        ours, seconds = timed(lambda: td.fit_table(train, training=QUIET, device=options.device, **BEST))
+        # Every number is scored as one, so none is left to be inferred as a category.
+        settings = BEST | {"numeric": list(train.select_dtypes("number")), "training": QUIET, "device": options.device}
+        ours, seconds = timed(lambda: td.fit_table(train, **settings))
         filled, filling = timed(lambda: ours.impute(test.mask(hidden)))
         cells = [name, errors(as_matrix(filled, train)), seconds, filling]
         for imputer in IterativeImputer(max_iter=5, keep_empty_features=True), KNNImputer(keep_empty_features=True):

@@ -1,6 +1,5 @@
 import os
 import re
-import runpy
 import subprocess
 import sys
 import zipfile

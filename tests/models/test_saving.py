@@ -4,6 +4,7 @@ import os
 import pickle
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import safetensors.torch
 import torch
@@ -20,6 +21,17 @@ def test_format_1_opens_with_the_same_scores(factor, device):
     record = json.loads((DATA / "format-1.json").read_text())
     model = td.load(DATA / f"format-1-{factor}.safetensors", device=device)
     assert_close(model().log_prob(torch.tensor(record["rows"])), torch.tensor(record[factor]), atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["clusters", "logistic", "table"])
+def test_format_2_opens_with_the_same_scores(name, device):
+    record, model = (
+        json.loads((DATA / "format-2.json").read_text())[name],
+        td.load(DATA / f"format-2-{name}.safetensors", device=device),
+    )
+    rows = record["rows"]
+    scores = model.score(pd.DataFrame(rows)) if name == "table" else model().log_prob(torch.tensor(rows)).tolist()
+    assert scores == pytest.approx(record["scores"], abs=1e-3)
 
 
 def test_names_and_the_random_stream_survive_loading(tmp_path):

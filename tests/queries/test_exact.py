@@ -185,3 +185,25 @@ def test_many_blocks_give_the_same_answers():
     with torch.no_grad():
         assert_close(f.log_prob(x)[:, -5:], f.log_prob(x[-5:]))
         assert_close(f.condition(x).mean[:, -5:], f.condition(x[-5:]).mean)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_trace_serves_other_gaps_or_is_refused():
+    first, second = torch.tensor([[[NAN, 1, 0], [1, 1, NAN]], [[0, NAN, 1], [NAN, NAN, 1]]]).double()
+    for options in {"factor": "gaussian"}, {"discrete": range(3)}:
+        f = shaken(td.TreeDensity(chain(3), **options), 0.5).requires_grad_(False)()
+        assert_close(torch.jit.trace(lambda x, f=f: f.log_prob(x), first)(second), f.log_prob(second))
+    with pytest.raises(ValueError, match="cannot be traced"):
+        torch.jit.trace(lambda x: td.TreeDensity(chain(3)).requires_grad_(False)().log_prob(x), first)
+
+
+def test_pgmpy_agrees():
+    pytest.importorskip("pgmpy", reason="`make benchmarks` installs it")
+    from benchmarks.queries import pgmpy_marginals
+
+    model = shaken(
+        td.TreeDensity([(0, 2), (1, 2), (2, 3), (1, 4), (3, 4)], discrete=dict(enumerate([2, 3, 2, 4, 3]))), 1
+    )
+    x = torch.tensor([NAN, NAN, 1, NAN, 2])
+    ours = [model().condition(x).marginal(node).probs[0].item() for node in (0, 1, 3)]
+    assert ours == pytest.approx(pgmpy_marginals(model)(x.cpu().numpy()))

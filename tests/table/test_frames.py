@@ -149,6 +149,14 @@ def test_unusual_types_and_names_survive():
     assert np.isfinite(model.score(data)).all()
 
 
+def test_intervals_are_levels_and_come_back_from_imputation(people):
+    data = people[["height"]].assign(band=pd.cut(people.height, [0, 170, 300]))
+    model = td.fit_table(data, **FAST)
+    assert model.query("height", {"band": pd.Interval(170, 300)})["mean"] > 178
+    filled = model.impute(data.assign(band=data.band.mask(abs(data.height - 170) > 8)))
+    pd.testing.assert_frame_equal(filled, data)
+
+
 def test_ids_and_free_text_are_set_aside_unless_asked_for(people):
     data = people.head(200).assign(
         row=range(200), user_id=np.arange(200) ** 3, name=[f"person {i}" for i in range(200)]

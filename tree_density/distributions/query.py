@@ -35,7 +35,12 @@ class Query:
     @cached_property
     def engine(self) -> Engine:
         gaps = self.x.isnan().reshape(-1, len(self.model))
-        return choose_engine(self.model, gaps, self.contexts, self.tolerance)
+        engine = choose_engine(self.model, gaps, self.contexts, self.tolerance)
+        if torch.jit.is_tracing() and not engine.is_traceable:
+            raise ValueError(
+                "this model's work depends on where the gaps are, so it cannot be traced; do not use the JIT"
+            )
+        return engine
 
     def blocks(self, draws: int = 1) -> Iterator[Evidence]:
         """The rows in order."""

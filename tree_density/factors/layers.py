@@ -45,10 +45,15 @@ class Linear(nn.Module):
             result = torch.addcmul(self.bias, self.weight, inputs)
         else:
             result = torch.baddbmm(self.bias, self.weight, inputs)
-        if self.effects is not None and codes is not None:
-            positions = self.positions(codes).flatten(1)[:, None].expand(-1, self.effects.shape[1], -1)
-            result = result + self.effects.gather(2, positions).unflatten(2, codes.shape[1:]).sum(2)
-        return result
+        if self.effects is None or codes is None:
+            return result
+        positions, (_, outputs, levels) = self.positions(codes), self.effects.shape
+        if levels <= outputs * codes.shape[1]:  # then indicators are the smaller, and products are far faster
+            return result.baddbmm(
+                self.effects, result.new_zeros(len(codes), levels, codes.shape[2]).scatter_(1, positions, 1.0)
+            )
+        effects = self.effects.gather(2, positions.flatten(1)[:, None].expand(-1, outputs, -1))
+        return result + effects.unflatten(2, codes.shape[1:]).sum(2)
 
     @property
     def terms(self) -> list[Tensor]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 KNOTS = 48
 _TAIL = 6.0  # past the data, scores grow linearly for about this far, and then logarithmically
+_FARTHEST = 30.0  # in those units; beyond it a child of the value would overflow float32
 
 
 class Curve(NamedTuple):
@@ -39,7 +40,9 @@ class Curve(NamedTuple):
         t = _inverse_spline(self.spline, inside)
         x = self._from_johnson(t)
         end_slope = torch.where(z > inside, self.spline[..., 2, -1:], self.spline[..., 2, :1])
-        return x + _TAIL * ((z - inside) / _TAIL).sinh() / (end_slope * self._to_johnson(x)[1])
+        return x + _TAIL * ((z - inside) / _TAIL).clamp(-_FARTHEST, _FARTHEST).sinh() / (
+            end_slope * self._to_johnson(x)[1]
+        )
 
     def _to_johnson(self, x: Tensor) -> tuple[Tensor, Tensor]:
         centre, width, shift, gain = self.johnson.split(1, -1)

@@ -15,7 +15,7 @@ from ..distributions.factorisation import Factorisation
 from ..distributions.query import Query
 from ..tensors import per_chunk, spans
 
-_SWEEPS = 6
+_SWEEPS = 2  # before the first that is kept
 _DEAREST_ELIMINATION = 200  # cells for each variable of a row; beyond that a few sweeps are cheaper
 
 
@@ -60,8 +60,9 @@ def _chain(model: Factorisation, rows: Rows, start: Tensor, copies: int) -> Tens
     gaps = rows.values.isnan()
     gibbs = Gibbs(model, np.flatnonzero(rows.summary.has_gaps))
     state, context, draws = model.columns(start)[:-1], model.context_columns(rows.context), []
-    for sweep in range(_SWEEPS):
+    context = gibbs.labelled(state, context)
+    for sweep in range(_SWEEPS + copies):
         state = gibbs.sweep(state, gaps.T, context)
-        if sweep >= _SWEEPS - copies:
+        if sweep >= _SWEEPS:
             draws.append(torch.where(gaps & ~model.constant, model.rows(state), start))
     return torch.stack(draws)

@@ -105,6 +105,7 @@ def learn_structure(
     *,
     max_parents: int | Literal["auto"] = 1,
     factor: str | type[Factor] = "flow",
+    components: int | Literal["auto"] = 1,
     discrete: Discrete = None,
     constraints: Constraints | None = None,
     penalty: Penalty = "aic",
@@ -116,7 +117,9 @@ def learn_structure(
     device: torch.device | str | None = None,
     seed: int = 0,
 ) -> Structure:
-    """The structure that `fit` would learn with the same options, without fitting its factors."""
+    """The structure that `fit` would learn with the same options. It fits factors only where they decide that."""
+    if components != 1:
+        return fit(**locals()).structure
     recipe = make_recipe(factor, penalty, smoothing, training, seed)
     check_search(max_parents, constraints)
     rows, held_out = read_rows(x, discrete, weights, context, validation, device)

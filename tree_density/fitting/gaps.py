@@ -51,8 +51,7 @@ def fit_model(
             return model
         if not (structure.edges or has_few_gaps(rows)):  # the cells present are all that there is to know
             return model
-        copies = max(1, min(_FEW = 0.035
-_COPIES, _COPIED_CELLS // rows.values.numel()))
+        copies = max(1, min(_COPIES, _COPIED_CELLS // rows.values.numel()))
         for _ in range(_MAX_ROUNDS):
             filled = from_model(view, rows, filled, copies) if rows.has_gaps else filled
             if validation is not None and held_out is not None:

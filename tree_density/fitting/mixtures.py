@@ -17,7 +17,7 @@ from .clusters import climb, find_clusters, fit_given_labels, labels_of, relabel
 from .completion import from_model
 from .factors import Recipe
 from .gaps import completed, fit_model, has_few_gaps
-from .learning import learn
+from .learning import Learned, learn
 from .logistic import fit_logistic, logistic_structure, wants_logistic
 from .selection import is_better, split
 from .structure import pose
@@ -26,6 +26,7 @@ LADDER = (2, 4, 8, 16, 32)
 """The sizes that `"auto"` tries by EM. A larger mixture of discrete variables decodes its components."""
 _FEWEST_ROWS, _FEWEST_TO_DECODE = 40, 500
 _SMALL_CELLS = 1 << 17
+_LARGE_GAIN = 0.01  # nats a variable
 
 
 @dataclass(frozen=True)
@@ -77,11 +78,15 @@ def fit_request(rows: Rows, validation: Rows | None, recipe: Recipe, request: Re
         return _polished(fit_given_labels(structure, labelled, None, recipe.untrained), rows, filled, held_out, recipe)
 
 
-def _single(rows: Rows, validation: Rows | None, recipe: Recipe, request: Request) -> TreeDensity:
+def _structure(rows: Rows, validation: Rows | None, recipe: Recipe, request: Request) -> Learned:
     if request.structure is not None:
-        return fit_model(request.structure, rows, validation, recipe)
-    found = learn(rows, validation, recipe, request.max_parents, request.penalty, request.constraints)
-    return fit_model(found.structure, rows, validation, recipe, found.counts, found.filled)
+        return Learned(request.structure, None)
+    return learn(rows, validation, recipe, request.max_parents, request.penalty, request.constraints)
+
+
+def _single(rows: Rows, validation: Rows | None, recipe: Recipe, request: Request) -> TreeDensity:
+    structure, counts, filled = _structure(rows, validation, recipe, request)
+    return fit_model(structure, rows, validation, recipe, counts, filled)
 
 
 def _filled(rows: Rows, validation: Rows | None, recipe: Recipe) -> tuple[Rows, Rows | None]:
@@ -151,11 +156,16 @@ def _choose(rows: Rows, validation: Rows | None, recipe: Recipe, request: Reques
     def scored(model: TreeDensity, refit: Callable[[], TreeDensity]) -> _Candidate:
         return _Candidate(model, model.factorisation().log_prob(checks.values, checks.context).double(), refit)
 
-    best = scored(_single(train, held_out, recipe, plain), lambda: _single(rows, None, recipe, plain))
     is_discrete, rivals = not len(rows.schema.continuous), []
     decodes = is_discrete and request.discrete_factor != "table" and train.count >= _FEWEST_TO_DECODE
+    structure, counts, searched = _structure(train, held_out, recipe, plain)
     tries_few = request.components == "auto" and (not decodes or train.values.numel() < _SMALL_CELLS)
-    if tries_few and (start := _best_start(best.model.structure, filled, checks, recipe, request)) is not None:
+    start = _best_start(structure, filled, checks, recipe, request) if tries_few else None
+    if start is None and not decodes and validation is None:
+        return _single(rows, None, recipe, plain)
+    single = fit_model(structure, train, held_out, recipe, counts, searched)
+    best = scored(single, lambda: _single(rows, None, recipe, plain))
+    if start is not None:
         own = replace(recipe, components=start.components)
         mixture = _polished(start, train, filled, checks, own)
         rivals.append(scored(mixture, lambda: _polished(mixture, rows, _filled(rows, None, recipe)[0], None, own)))
@@ -163,8 +173,13 @@ def _choose(rows: Rows, validation: Rows | None, recipe: Recipe, request: Reques
         decoded = _decoded(train, filled, checks, recipe, request)
         rivals.append(scored(decoded, lambda: decoded))  # its training needs held-out rows in any case
     for rival in rivals:
-        best = rival if is_better(rival.scores, best.scores, leeway=-1) else best
+        best = rival if _wins(rival.scores, best.scores, rows) else best
     return best.model if validation is not None or recipe.is_late else best.refit()
+
+
+def _wins(scores: Tensor, simpler: Tensor, rows: Rows) -> bool:
+    """Whether the gain is beyond a standard error, or else too large to pass over for the sake of simplicity."""
+    return is_better(scores, simpler, -1) or is_better(scores - _LARGE_GAIN * len(rows.schema), simpler, -1e-9)
 
 
 def _best_start(structure: Structure, rows: Rows, checks: Rows, recipe: Recipe, request: Request) -> TreeDensity | None:
@@ -175,18 +190,18 @@ def _best_start(structure: Structure, rows: Rows, checks: Rows, recipe: Recipe, 
         return model, model.factorisation().log_prob(checks.values, checks.context).double()
 
     limit = request.max_parents if request.max_parents != "auto" else max(1, structure.max_parents)
-    best, failures, kept = scored(fit_model(structure, rows, None, quick)), 0, None
+    best, last, kept = scored(fit_model(structure, rows, None, quick))[1], None, None
     for count in LADDER:
-        if recipe.is_late or count > rows.count / 10 or failures == 2:
+        if recipe.is_late or count > rows.count / 10:
             break
         own = replace(quick, components=count)
         labelled = find_clusters(rows, own)
-        is_cheap = limit <= 1 or not len(rows.schema.continuous) or count == LADDER[0]
-        if is_cheap or count == LADDER[2]:
+        if limit <= 1 or not len(rows.schema.continuous) or count in LADDER[:3:2]:  # other searches are dear
             structure = _structure_given(rows, labelled, own, replace(request, max_parents=limit))
-        rival = scored(fit_given_labels(structure, labelled, None, own))
-        if is_better(rival[1], best[1], leeway=-1):
-            best, failures, kept = rival, 0, rival[0]
-        else:
-            failures += 1
+        model, scores = scored(fit_given_labels(structure, labelled, None, own))
+        if _wins(scores, best, rows):
+            best, kept = scores, model
+        elif last is not None and not _wins(scores, last, rows):
+            break
+        last = scores
     return kept

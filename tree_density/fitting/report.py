@@ -27,7 +27,7 @@ class NodeLine(NamedTuple):
     """I(node; parents), in nats."""
     complexity: int
     cross_entropy: float | None
-    """The node's term of h(g, f), if rows were given."""
+    """The node's term of h(g, f), if rows were given and the model is no mixture."""
 
 
 class EdgeLine(NamedTuple):
@@ -92,7 +92,7 @@ def report(model: TreeDensity, x: Any = None, *, context: Any = None, weights: A
             recipe = make_recipe(model.family, "none", None, None, 0)
             rows = completed(rows, recipe) if rows.has_gaps else rows
             scorer = pose(rows, recipe, "none", None)[0].make_scorer()
-            if x is not None:
+            if x is not None and model.components == 1:
                 rows = rows if f.context is None else replace(rows, context=f.context.expand(len(rows), -1))
                 entropies = (-f.factorisation.mean_log_probs(rows.values, rows.context, rows.weights)).tolist()
         edges = _edges(scorer, structure)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .columns import Category, Column, Number
-from .frames import Frame
+from .frames import Frame, as_cell
 from .kinds import listed
 from .reading import Reading
 
@@ -80,7 +80,10 @@ class Codec:
         row, cells = np.full(len(self.columns), np.nan, dtype=np.float32), {}
         for name, value in (given or {}).items():
             column = self.columns[place := self.place(name)]
-            cell = column.typed(pa.array([value], from_pandas=True), reading, is_from_file=False)
+            try:
+                cell = column.typed(as_cell(value), reading, is_from_file=False)
+            except ValueError as error:
+                raise ValueError(f'column "{name}" is a {column.kind}, so it cannot be given as {value!r}') from error
             if isinstance(column, Number):
                 row[place] = column.encode(cell)[0][0]
             elif isinstance(column, Category):

@@ -23,7 +23,7 @@ from .reading import Reading
 from .streaming import encoded_on_disk, is_large, sampled
 from .text import Text
 
-_INFORMATION_ROWS = 10_000
+_INFORMATION_ROWS = 5000
 
 
 def fit_table(
@@ -117,7 +117,7 @@ def _with_places(options: dict[str, Any], codec: Codec) -> dict[str, Any]:
 
 
 def _information(values: torch.Tensor, codec: Codec, weights: Any) -> torch.Tensor:
-    """On at most about 10,000 rows, which include one that shows each column."""
+    """On at most about 5,000 rows, which include one that shows each column."""
     if len(values) <= _INFORMATION_ROWS or weights is not None:
         return mutual_information(values, discrete=codec.discrete, weights=weights)
     sample = values[np.random.default_rng(0).choice(len(values), _INFORMATION_ROWS, replace=False)]

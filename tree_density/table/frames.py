@@ -49,11 +49,8 @@ class Frame:
     def array(self, name: Any) -> pa.Array:
         if self.backend != "pandas":
             array = self.table.get_column(name).to_arrow()
-        else:
-            try:
-                array = pa.array(series := self.table.to_native()[name], from_pandas=True)
-            except (pa.ArrowInvalid, pa.ArrowTypeError):  # Python objects of several types
-                array = pa.array(series.map(str, na_action="ignore").astype(object), from_pandas=True)
+        elif (array := _as_arrow(series := self.table.to_native()[name])) is None:
+            array = pa.array(series.map(str, na_action="ignore"), from_pandas=True)
         array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
         return array.cast(pa.large_string()) if pa.types.is_string_view(array.type) else array
 
@@ -73,8 +70,27 @@ class Frame:
             return self.table.with_columns(*map(fresh.get_column, arrays)).to_native()
         result = self.table.to_native().copy()
         for name, array in arrays.items():
-            result[name] = _series(array, dtypes[name]).set_axis(result.index)
+            series = _series(array, dtypes[name]).set_axis(result.index)
+            if _as_arrow(old := result[name]) is None:  # back from text to the objects that it spells
+                objects = old.cat.categories if old.dtype == "category" else old.dropna().unique()
+                spelled = {str(value): value for value in objects}
+                series = series.astype(str).map(lambda text, known=spelled: known.get(text, text)).astype(old.dtype)
+            result[name] = series
         return result
+
+
+def _as_arrow(series: pd.Series) -> pa.Array | None:
+    """None for objects of several types, intervals and periods, which are read as their text."""
+    try:
+        array = pa.array(series, from_pandas=True)
+    except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError):
+        return None
+    return None if isinstance(getattr(array.type, "value_type", array.type), pa.BaseExtensionType) else array
+
+
+def as_cell(value: Any) -> pa.Array:
+    array = _as_arrow(pd.Series([value], dtype=object))
+    return pa.array([str(value)]) if array is None else array
 
 
 def build(backend: str, arrays: Mapping[Any, pa.Array], dtypes: Mapping[Any, str | None]) -> Any:

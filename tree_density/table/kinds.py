@@ -110,6 +110,8 @@ class Inference:
 
     def _number(self, name: Hashable, array: pa.Array, dtype: str | None, date_format: str | None) -> Column | str:
         values, present = as_floats(name, array), len(array) - array.null_count
+        if pa.types.is_integer(array.type) and array.type.bit_width == 64 and pc.max(array).as_py() > 1 << 53:
+            return self._category(name, array, dtype)  # only keys are that long, and floats would merge them
         if len(np.unique(values[:256])) <= FEW_VALUES + 1:  # which rules out most columns without a full pass
             count = pc.count_distinct(array).as_py()
             if count == 1 or (

@@ -67,6 +67,8 @@ class Engine:
     context_cost = 0
     """Likewise for one context."""
     least_block = 1 << 21
+    is_traceable = False
+    """Whether its operations are the same wherever the gaps are."""
     is_heavy = False
     """Whether autograd would keep far more than the rows themselves."""
 

@@ -25,7 +25,7 @@ class GaussianEngine(Engine):
         slots, self.levels = model.layout.structure.max_parents, None
         if slots <= 1:
             self.levels = Levels(*(index(part, model.loc.device) for part in model.layout.forest))
-            self.cost = 4 * len(model)
+            self.cost, self.is_traceable = 4 * len(model), True
         elif most_gaps > MAX_DENSE:
             raise ValueError(f"a row has {most_gaps:,} gaps, and the limit for a Gaussian network is {MAX_DENSE:,}")
         else:

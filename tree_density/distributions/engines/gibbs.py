@@ -46,12 +46,17 @@ class Gibbs:
             self.colours.append(_Colour(index(nodes, device), levels, *terms, index(owner, device)))
 
     @torch.no_grad()
+    def labelled(self, values: Tensor, context: Tensor | None) -> Tensor | None:
+        """The context for `sweep`. In a mixture it ends with a component drawn for each row, which is dear."""
+        if self.model.log_weights is None:
+            return context
+        joint = self.model.log_joint(pad(values, (0, 0, 0, 1)), context).nan_to_num(IMPOSSIBLE, neginf=IMPOSSIBLE)
+        return self.model.with_component(context, draw_states(joint.T, 1)[:, 0])
+
+    @torch.no_grad()
     def sweep(self, values: Tensor, gaps: Tensor, context: Tensor | None, sharpness: float = 1.0) -> Tensor:
         """New (variables, rows) values. The target is the density to the power `sharpness`."""
         columns = pad(values, (0, 0, 0, 1))
-        if self.model.log_weights is not None:
-            joint = self.model.log_joint(columns, context).nan_to_num(IMPOSSIBLE, neginf=IMPOSSIBLE)
-            context = self.model.with_component(context, draw_states(sharpness * joint.T, 1)[:, 0])
         for colour in self.colours:
             (rows,) = gaps[colour.nodes].any(0).nonzero(as_tuple=True)
             cost = sum(len(term.nodes) * term.factor.cost for term in colour.own + colour.below)

@@ -57,12 +57,16 @@ class ImportanceEngine(Engine):
             log_ratio = (model.log_weights - proposal).gather(1, labels).flatten()
             context = model.with_component(context, labels := labels.flatten())
         particles = complete(model.labelled, values, context)
-        scores = model.labelled.node_log_probs(pad(particles, (0, 0, 0, 1)), context).clamp(min=IMPOSSIBLE)
+        scores = (
+            model.labelled.node_log_probs(pad(particles, (0, 0, 0, 1)), context)
+            .nan_to_num(IMPOSSIBLE)
+            .clamp(min=IMPOSSIBLE)
+        )
         # A gap's own factor cancels against its proposal, but not in the gradient.
         log_weights = (torch.where(values.isnan(), scores - scores.detach(), scores).sum(0) + log_ratio).double()
-        return torch.cat([particles.detach(), labels[None]]).view(len(values) + 1, -1, count), log_weights.view(
-            -1, count
-        )
+        return torch.cat([particles.detach().nan_to_num(0, 0, 0), labels[None]]).view(
+            len(values) + 1, -1, count
+        ), log_weights.view(-1, count)
 
     @torch.no_grad()
     def _component_proposal(self, evidence: Evidence) -> Tensor:
@@ -176,8 +180,10 @@ class ImportanceEngine(Engine):
         gaps = evidence.values.isnan().repeat_interleave(count, 1)
         context = None if context is None else context.repeat_interleave(count, 1)
         gibbs = Gibbs(self.model, self.open)
-        for sharpness in sharpnesses:
-            values = gibbs.sweep(values, gaps, context, sharpness)
+        for number, sharpness in enumerate(sharpnesses):
+            if number % _SWEEPS == 0:
+                labelled = gibbs.labelled(values, context)
+            values = gibbs.sweep(values, gaps, labelled, sharpness)
         return values.view_as(draws)
 
     @torch.no_grad()

@@ -15,6 +15,8 @@ from .base import Atoms, Engine, Evidence
 class TableEngine(Engine):
     """Each context has its own copy of the forest, and the rows that share it are one matrix."""
 
+    is_traceable = True
+
     def __init__(self, model: Factorisation) -> None:
         super().__init__(model)
         self.size = max(model.layout.schema.levels)
