@@ -60,7 +60,7 @@ def regress(moments: Tensor, shrink: bool) -> tuple[Tensor, Tensor]:
         count = count.clamp(min=1)
         spare = count - 1 - kept.sum(2)
         variance = variance * count * (count - 1) / spare.square().clamp(min=1e-9)
-        variance = variance.where(spare >= (count - 1) / 4, torch.inf)  # too near to interpolation to judge
+        variance = variance.where(spare > (count - 1) / 4 - 1e-3, torch.inf)  # too near to interpolation to judge
     variance, best = variance.min(0)
     kept = kept.take_along_dim(best[None, :, None], 0)[0]
     slopes = (axes @ (along * kept / spectrum)[:, :, None])[:, :, 0] * inverse_scale

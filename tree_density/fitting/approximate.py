@@ -20,8 +20,9 @@ from ..search.constraints import Constraints
 from ..structure import Structure, as_structure
 from ..tensors import own_precision, seeded, whole_number
 from .fit import check_search, make_recipe
-from .mixtures import Request, fit_request
 from .projection import exact_problem, project_form
+from .request import Request
+from .rivals import fit_request
 from .selection import LADDER
 from .training import Training
 

@@ -21,7 +21,8 @@ from ..tensors import own_precision, whole_number
 from .factors import Recipe
 from .gaps import completed
 from .learning import learn
-from .mixtures import Request, fit_request
+from .request import Request
+from .rivals import fit_request
 from .selection import LADDER, Point, curve, split
 from .training import Training
 

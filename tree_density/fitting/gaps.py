@@ -16,7 +16,7 @@ from .factors import Recipe, fit_factors
 
 _MAX_ROUNDS = 6
 _PROGRESS = 0.01  # nats a row, for each variable that has gaps
-_FEW = 0.035
+_FEW = 0.035  # the share of a column's cells
 _COPIES, _COPIED_CELLS = 4, 1 << 24
 
 
@@ -33,17 +33,15 @@ def fit_model(
     With gaps, each node is first fitted where its family is present. EM then brings in every other row:
     exactly for tables and linear Gaussians, and otherwise on draws of the gaps.
     """
-    if not rows.has_gaps and not (validation and validation.has_gaps):
+    if not rows.has_gaps:
+        validation = completed(validation, recipe, rows.resident) if validation and validation.has_gaps else validation
         return fit_factors(structure, rows, validation, recipe, counts)
     whole, rows = rows, rows.resident
     with seeded(recipe.seed, rows.device):
         if filled is None:
-            filled = (
-                completed(rows, recipe) if rows.has_gaps and structure.max_parents > 1 else from_own_columns(rows, rows)
-            )
+            is_network = rows.has_gaps and structure.max_parents > 1
+            filled = completed(rows, recipe) if is_network else from_own_columns(rows, rows)
         held_out = validation and from_own_columns(validation, rows)
-        if not whole.has_gaps:
-            return fit_factors(structure, filled, held_out, replace(recipe, skips_imputed=True))
         model = fit_factors(structure, filled, held_out, _first_round(recipe, rows))
         view = model.factorisation()
         if (view.is_linear or holds_only_tables(view)) and (not rows.has_gaps or direct_query(view, rows)):

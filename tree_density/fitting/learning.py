@@ -40,7 +40,7 @@ def learn(
     def search(own: Rows) -> Learned:
         limit, start = max_parents, None
         if limit == "auto":
-            limit, start = choose_max_parents(own, validation, recipe, penalty, constraints)
+            limit, start = rows.team.first(choose_max_parents(own, validation, recipe, penalty, constraints))
         problem, counts = pose(own, recipe, penalty, constraints)
         return Learned(rows.team.first(problem.solve(limit, recipe.seed, start)), counts)
 

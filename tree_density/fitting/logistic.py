@@ -8,16 +8,16 @@ from torch import Tensor
 
 from ..data.rows import Rows
 from ..information.counts import PairCounts
-from ..information.pairs import Penalty, charge_for
+from ..information.pairs import charge_for
 from ..information.regression_families import GaussianScorer
 from ..models.density import TreeDensity
-from ..search.constraints import Constraints
 from ..search.ordered import earlier_parents, prim_order
 from ..structure import Structure
 from .factors import Recipe, blank_model
 from .latent import LatentTrainer
 from .preparation import hold_out
 from .refining import refine
+from .request import Request
 from .structure import pose
 
 SIZES = (64, 256, 1024, 4096)
@@ -35,13 +35,15 @@ def _correlation(counts: PairCounts) -> Tensor:
     return covariance * inverse.outer(inverse)
 
 
-def wants_logistic(model: TreeDensity, rows: Rows, given: Structure | None, max_parents: int | Literal["auto"]) -> bool:
+def wants_logistic(model: TreeDensity, rows: Rows, request: Request) -> bool:
     """Whether some table is too large for the rows, or too dear to take a parent that plainly matters."""
-    structure, levels = model.structure, rows.schema.array
-    crowded = [(node, own) for node, own in enumerate(structure.parents) if len(own) >= _MANY_PARENTS]
-    if not crowded or not levels.all() or rows.context is not None or rows.count < 500:
+    structure, levels, max_parents = model.structure, rows.schema.array, request.max_parents
+    if structure.max_parents < _MANY_PARENTS:
         return False
-    if given is not None:
+    crowded = [(node, own) for node, own in enumerate(structure.parents) if len(own) >= _MANY_PARENTS]
+    if not levels.all() or rows.context is not None or rows.count < 500:
+        return False
+    if request.structure is not None:
         return any(np.prod(levels[list(own)], dtype=float) > rows.count / 20 for _, own in crowded)
     crowded = [(node, own) for node, own in crowded if max_parents == "auto" or len(own) < max_parents]
     if not crowded or levels.max() > 2 or rows.has_gaps:
@@ -51,16 +53,14 @@ def wants_logistic(model: TreeDensity, rows: Rows, given: Structure | None, max_
     return bool(((information - information[:, -1:]).max(1) * rows.count > 12 + np.log(len(levels))).mean() >= 0.25)
 
 
-def logistic_structure(
-    rows: Rows, recipe: Recipe, max_parents: int | Literal["auto"], penalty: Penalty, constraints: Constraints | None
-) -> Structure:
+def logistic_structure(rows: Rows, recipe: Recipe, request: Request) -> Structure:
     """A parent costs a few weights here, not a doubled table, so it is chosen by partial correlation."""
-    problem, counts = pose(rows, recipe, penalty, constraints)
-    limit = _MOST_PARENTS if max_parents == "auto" else max_parents
+    problem, counts = pose(rows, recipe, request.penalty, request.constraints)
+    limit = _MOST_PARENTS if request.max_parents == "auto" else request.max_parents
     if limit <= 1 or not problem.is_free:
         return problem.solve(limit, recipe.seed)
     counts = counts or PairCounts.of(rows)
-    least = max(6 / rows.count, 2 * charge_for(penalty, rows.count))
+    least = max(6 / rows.count, 2 * charge_for(request.penalty, rows.count))
     return earlier_parents(
         _correlation(counts).float(), counts.indicators.owners, prim_order(problem.gains), limit, least
     )

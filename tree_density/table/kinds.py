@@ -144,10 +144,10 @@ class Inference:
         if is_text(values.type) and (twins := _twins(values.to_pylist())):
             self.notes.append(f'column "{name}" has the levels {listed(twins)}, which are kept apart; is one a slip?')
         if pa.types.is_dictionary(array.type):  # it keeps its order, and its unused levels as part of its type
-            codes = pa.array(np.flatnonzero(counts), array.type.index_type)
-            values = (
-                values.cast(pa.large_string()) if is_text(values.type) and self.frame.backend == "polars" else values
-            )
+            used = np.flatnonzero(counts)
+            if self.frame.backend == "polars" and dtype is None:  # there, other columns may share the dictionary
+                values, used = values.take(used), np.arange(len(used))
+            codes = pa.array(used, array.type.index_type)
             return Category(name, pa.DictionaryArray.from_arrays(codes, values, ordered=array.type.ordered), dtype)
         return Category(name, values.sort(), dtype)
 

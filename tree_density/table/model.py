@@ -1,7 +1,6 @@
 """`TableModel`: a density with the names and types of a table."""
 
 import datetime
-import html
 import math
 import os
 import warnings
@@ -20,6 +19,7 @@ from ..distributions.tree import TreeDistribution
 from ..dot import to_dot
 from ..models.density import TreeDensity
 from ..tensors import seeded, whole_number
+from . import showing
 from .codec import Codec
 from .columns import Category, Number, as_floats, column_from
 from .filling import with_fills
@@ -100,16 +100,18 @@ class TableModel:
             scores = log_jacobians
             for rows in (~has_gaps, has_gaps) if has_gaps.any() else (slice(None),):
                 scores[rows] += f.log_prob(values[rows]).cpu().numpy()
-            if self.codec.spiked and not has_gaps.all():  # a spike's probability is an integral over its interval
-                arrays, strata = [array.filter(~has_gaps) for array in arrays], []
-                for stratum in range(_STRATA):
-                    places = [
-                        (stratum * (1 + own % (_STRATA - 1)) + own) % _STRATA for own in range(len(self.codec.spiked))
-                    ]
-                    values, log_jacobians, _ = self.codec.encode(arrays, [(own + 0.5) / _STRATA for own in places])
-                    strata.append(f.log_prob(values).cpu().numpy() + log_jacobians)
-                scores[~has_gaps] = np.logaddexp.reduce(strata) - math.log(_STRATA)
+            if self.codec.spiked and not has_gaps.all():
+                scores[~has_gaps] = self._over_spikes(f, [array.filter(~has_gaps) for array in arrays])
         return scores + unknown * math.log(0.01 / self.rows)
+
+    def _over_spikes(self, f: TreeDistribution, arrays: list[pa.Array]) -> np.ndarray:
+        """A spike's probability is an integral over its interval. These points form a Latin hypercube."""
+        columns, scores = np.arange(len(self.codec.spiked)), []
+        for stratum in range(_STRATA):
+            places = (stratum * (1 + columns % (_STRATA - 1)) + columns) % _STRATA
+            values, log_jacobians, _ = self.codec.encode(arrays, ((places + 0.5) / _STRATA).tolist())
+            scores.append(f.log_prob(values).cpu().numpy() + log_jacobians)
+        return np.logaddexp.reduce(scores) - math.log(_STRATA)
 
     def sample(self, n: int, given: Mapping[Hashable, Any] | None = None, seed: int | None = None) -> Any:
         """`n` new rows, which all hold the `given` cells."""
@@ -205,19 +207,10 @@ class TableModel:
             raise ValueError(f'kind must be "structure", "information", "training" or "samples", not {kind!r}')
         if data is None:
             raise ValueError("a picture of samples needs the data to show beside them")
-        real = self._frame(data, None)[1]
-        drawn = self._frame(self.sample(min(len(real[0]), 2000), seed=0), None)[1]
-        levels = {
-            place: [*map(str, own.levels)] for place, own in enumerate(self.codec.columns) if isinstance(own, Category)
-        }
-        first, second = (
-            [
-                own.encode(array) if isinstance(own, Category) else _plottable(own, array)
-                for own, array in zip(self.codec.columns, arrays, strict=True)
-            ]
-            for arrays in (real, drawn)
-        )
-        return plot.samples(first, second, names, levels, self.density.structure, self.information)
+        drawn = self.sample(min(len((real := self._frame(data, None)[1])[0]), 2000), seed=0)
+        shown, levels = showing.plottable(self.codec, real), showing.level_names(self.codec)
+        beside = showing.plottable(self.codec, self._frame(drawn, None)[1])
+        return plot.samples(shown, beside, names, levels, self.density.structure, self.information)
 
     def to_dot(self) -> str:
         """The structure in Graphviz's language."""
@@ -248,35 +241,11 @@ class TableModel:
             information,
         )
 
-    def _lines(self) -> list[tuple[str, str, str, str]]:
-        lines = [("column", "kind", "parents (nats)", "values")]
-        for place, (own, parents) in enumerate(zip(self.codec.columns, self.density.structure.parents, strict=True)):
-            heaviest = sorted(parents, key=lambda parent: -float(self.information[parent, place]))
-            above = [f"{self.codec.names[parent]} ({self.information[parent, place]:.2f})" for parent in heaviest[:3]]
-            lines.append(
-                (str(own.name), own.kind, ", ".join(above) + f", +{len(parents) - 3}" * (len(parents) > 3), own.detail)
-            )
-        return lines + [(str(name), "set aside", "", reason) for name, reason in self.set_aside.items()]
-
-    def _title(self) -> str:
-        mixture = f", {self.density.components} components" * (self.density.components > 1)
-        return f"TableModel of {self.rows:,} rows: {len(self.columns)} columns, {len(self.edges)} edges{mixture}"
+    def _summary(self) -> showing.Summary:
+        return showing.Summary(self.codec, self.density, self.information, self.set_aside, self.rows)
 
     def __repr__(self) -> str:
-        lines = [[cell if cell.isprintable() else repr(cell) for cell in line] for line in self._lines()]
-        widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
-        return "\n".join([self._title(), *("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)])
+        return self._summary().text()
 
     def _repr_html_(self) -> str:
-        head, *body = ([html.escape(cell).replace("$", "<span>$</span>") for cell in line] for line in self._lines())
-        rows = [
-            "".join(f'<{tag} style="text-align:left">{cell}</{tag}>' for cell in line)
-            for tag, line in [("th", head), *(("td", own) for own in body)]
-        ]
-        ignored = "tex2jax_ignore mathjax_ignore"
-        return f'<table class="{ignored}"><caption>{self._title()}</caption><tr>{"</tr><tr>".join(rows)}</tr></table>'
-
-
-def _plottable(column: Any, array: pa.Array) -> np.ndarray:
-    values = as_floats(column.name, array)
-    return 1970 + values / (365.2425 * 86_400) if column.kind == "date" else values
+        return self._summary().html()

@@ -147,9 +147,9 @@ def _bounds(sample: np.ndarray, step: float, has_natural_zero: bool) -> tuple[fl
     low, high = -1e300, 1e300
     if has_natural_zero and least >= 0:
         low = least - (math.ceil(least / step - 1e-6) - 1) * step if step and least else least * 1e-3
-        high = next(
-            (least + (end - least + 1e-9) // step * step if step else end for end in (1, 100) if most <= end), high
-        )
+        for end in 1, 100:
+            if end / 2 < most <= end:
+                high = least + (end - least + 1e-9) // step * step if step else end
     elif has_natural_zero and most <= 0:
         high = most if step else most * 1e-3
     reach = 0.2 * (upper - lower) if len(sample) >= 60 else -1

@@ -5,8 +5,6 @@ one forest. It is first solved on one grid for each variable, so that rows can s
 that those grids do not resolve are solved again, on grids of their own.
 """
 
-import contextlib
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,93 +15,18 @@ from torch.nn.functional import pad
 
 from ...factors.warp_fitting import fit_warp
 from ...inference.grids import Grids, cell_edges, roughness
-from ...inference.levels import Levels, depths_and_roots
-from ...inference.states import StateForest, draw_states, exp_or_zero
-from ...tensors import index, seeded
+from ...inference.states import StateForest, draw_states
+from ...tensors import seeded
 from ..factorisation import Factorisation
 from ..sampling import complete
 from .base import Atoms, Engine, Evidence, has_evidence_below
-from .cells import BLUR, CellFactors
+from .cells import CellFactors
+from .gap_trees import Gaps, Links, blur_error
 
 SIZES = (192, 160, 160, 160, 192, 256, 256, 384, 512, 768, 1024)
 """The points of the shared grids, and then of each refinement."""
 _ROUGHNESS, _STRICT_ATTEMPTS = 0.003, 6
 _PILOT_DRAWS = 1024
-_LINK_CELLS = 1 << 24
-
-
-@dataclass
-class Gaps:
-    """Some whole trees of gaps, as increasing positions in the flattened evidence."""
-
-    engine: "QuadratureEngine"
-    evidence: Evidence
-    cells: Tensor
-
-    def __post_init__(self) -> None:
-        rows = self.evidence.rows
-        self.nodes, self.rows = self.cells // rows, self.cells % rows
-        self.contexts = self.rows // self.evidence.run
-        self.above = self.engine.parent[self.nodes] * rows + self.rows
-        place = torch.searchsorted(self.cells, self.above).clamp_(max=len(self.cells) - 1)
-        own = torch.arange(len(self.cells), device=self.cells.device)
-        self.parent = torch.where(self.cells[place] == self.above, place, own)
-        self.depth, self.root = depths_and_roots(self.parent)
-        self.is_discrete = self.engine.levels[self.nodes] > 0
-
-    @cached_property
-    def children(self) -> tuple[Tensor, Tensor]:
-        """Each child that is present: which gap is its parent, and its node."""
-        engine = self.engine
-        counts = engine.child_counts[self.nodes]
-        gap = torch.repeat_interleave(counts)
-        rank = torch.arange(len(gap), device=gap.device) - (counts.cumsum(0) - counts)[gap]
-        child = engine.children[engine.first_child[self.nodes[gap]] + rank]
-        is_present = ~self.evidence.values[child, self.rows[gap]].isnan()
-        return gap[is_present], child[is_present]
-
-    def forest(self, factors: CellFactors, grids: Grids, is_shared: bool, blur: bool = True) -> StateForest:
-        values, size = self.evidence.values, grids.points.shape[1]
-        unary = torch.zeros_like(grids.points)
-        (roots,) = (self.depth == 0).nonzero(as_tuple=True)
-        above = values.flatten()[self.above[roots]].nan_to_num()
-        unary[roots] = factors.log_masses(self.nodes[roots], self.contexts[roots], grids.select(roots), above, blur)
-        self.leak = (exp_or_zero(unary.detach()).sum(1) - 1).abs() * (self.depth == 0)
-        gap, child = self.children
-        points = values[child, self.rows[gap], None], grids.points[gap]
-        unary = unary.index_add(0, gap, factors.log_prob(child, self.contexts[gap], *points, self.nodes[gap]))
-
-        (linked,) = self.depth.nonzero(as_tuple=True)
-        kinds = self.nodes[linked] * self.evidence.rows + self.contexts[linked] if is_shared else linked
-        _, own_key, counts = kinds.unique_consecutive(return_inverse=True, return_counts=True)
-        first = linked[counts.cumsum(0) - counts]
-        link, state = (grids.log_weights[self.parent[first]] > -1e4).nonzero(as_tuple=True)
-        links = unary.new_zeros(len(first), size, size)
-        cell = first[link]
-        above = grids.points[self.parent[cell], state]
-        links[link, state] = factors.log_masses(self.nodes[cell], self.contexts[cell], grids.select(cell), above, blur)
-        key = torch.zeros_like(self.cells).index_copy(0, linked, own_key)
-        return StateForest(Levels(self.parent, self.depth), unary[:, :, None], links, key, by_products=is_shared)
-
-    @torch.no_grad()
-    def hidden_peaks(self, factors: CellFactors, grids: Grids) -> Tensor:
-        """1 where a child's likelihood peaks between two points. Its density need not show that, but its noise does."""
-        found = torch.zeros_like(grids.points)
-        gap, child = (part[self.engine.is_sharp[self.children[1]]] for part in self.children)
-        if len(gap):
-            value = self.evidence.values[child, self.rows[gap], None].expand(-1, found.shape[1])
-            with contextlib.suppress(NotImplementedError):  # a user's factor need not have a distribution function
-                at = child, self.contexts[gap], value, grids.points[gap]
-                noise = factors.apply(lambda factor, *at: factor.to_noise(*at), *at)
-                jumps = (noise[:, 1:] * noise[:, :-1] <= 0) & (noise.diff().abs() > 4)
-                found[:, 1:].index_add_(0, gap, jumps.double())
-        return found
-
-    def batches(self, chosen: Tensor, size: int) -> Iterator[Tensor]:
-        """The gaps in the mask `chosen`, in whole trees, and few enough for each to have a link of its own."""
-        load = torch.zeros_like(self.root).index_add_(0, self.root, torch.where(self.depth > 0, size, 8) * chosen)
-        batch = (load.cumsum(0) * size // _LINK_CELLS)[self.root]
-        return ((chosen & (batch == number)).nonzero()[:, 0] for number in batch[chosen].unique())
 
 
 @dataclass
@@ -128,12 +51,8 @@ class QuadratureEngine(Engine):
 
     def __init__(self, model: Factorisation, contexts: Tensor | None, share: float, is_coarse: bool = False) -> None:
         super().__init__(model)
-        self.parent, depth = (index(part, model.loc.device) for part in model.layout.forest)
-        self.levels = index(model.layout.schema.array, model.loc.device)
-        (children,) = depth.nonzero(as_tuple=True)
-        self.children = children[self.parent[children].argsort(stable=True)]
-        self.child_counts = self.parent[children].bincount(minlength=len(model))
-        self.first_child = self.child_counts.cumsum(0) - self.child_counts
+        self.links = Links(model)
+        self.parent, self.levels = self.links.parent, self.links.levels
         self.block_cells = self.least_block  # its levels are those of the gaps alone
         self.contexts, self.share, self.is_coarse = contexts, share, is_coarse
         self.sizes = [max(size // (3 if is_coarse else 1), 64) for size in SIZES]
@@ -176,9 +95,11 @@ class QuadratureEngine(Engine):
         return Grids.through(controls).with_codes(self.levels[distinct]).select(position)
 
     def _solve(self, evidence: Evidence, is_needed: Tensor, peaks: Tensor | None = None) -> Iterator[Solution]:
-        """`peaks` is the most mass that one point may hold, for each variable, where sums alone are not the aim."""
+        """`peaks` is the most mass that one point may hold, for each variable, where sums are not the aim."""
         (cells,) = (is_needed & evidence.values.isnan()).flatten().nonzero(as_tuple=True)
-        pending = [(Gaps(self, evidence, cells), self._shared_grids(cells // evidence.rows), 0)] if len(cells) else []
+        pending = (
+            [(Gaps(self.links, evidence, cells), self._shared_grids(cells // evidence.rows), 0)] if len(cells) else []
+        )
         while pending:
             gaps, grids, attempt = pending.pop()
             # Refined grids can be finer than float32.
@@ -189,7 +110,7 @@ class QuadratureEngine(Engine):
             masses = forest.marginals()[:, :, 0]
             own = masses.detach()
             if attempt < _STRICT_ATTEMPTS:
-                own = own + gaps.hidden_peaks(factors, grids)
+                own = own + gaps.hidden_peaks(factors, grids, self.is_sharp)
             is_rough = self._is_rough(gaps, forest, own, attempt, peaks)
             yield Solution(gaps, grids, forest, masses, ~is_rough)
             if not is_rough.any():
@@ -200,7 +121,7 @@ class QuadratureEngine(Engine):
             size = max(self.sizes[attempt + 1], int(self.levels[gaps.nodes[is_rough]].max()))
             for chosen in gaps.batches(is_rough, size):
                 finer = grids.select(chosen).refined(own[chosen], size).with_codes(self.levels[gaps.nodes[chosen]])
-                pending.append((Gaps(self, evidence, gaps.cells[chosen]), finer, attempt + 1))
+                pending.append((Gaps(self.links, evidence, gaps.cells[chosen]), finer, attempt + 1))
 
     def _is_rough(self, gaps: Gaps, forest: StateForest, masses: Tensor, attempt: int, peaks: Tensor | None) -> Tensor:
         """Which gaps lie in trees that need finer grids."""
@@ -210,7 +131,7 @@ class QuadratureEngine(Engine):
             is_rough = (is_rough | (masses.amax(1) > 0.35) & is_continuous) & (not is_late)
         else:
             doubt = (roughness(masses) + masses[:, 0] + masses[:, -1]) * is_continuous
-            is_rough |= doubt.maximum(_blur_error(gaps, forest, masses)) > _ROUGHNESS * (3 if is_late else 1)
+            is_rough |= doubt.maximum(blur_error(gaps, forest, masses)) > _ROUGHNESS * (3 if is_late else 1)
             if not attempt:  # shared grids cover everything, so a conditional that does not sum to 1 has a narrow peak
                 is_rough |= gaps.leak > _ROUGHNESS
             if peaks is not None and not is_late:
@@ -294,12 +215,3 @@ class QuadratureEngine(Engine):
             best = local.points.gather(1, state)
             step = step * torch.where(offsets[state].abs() == 2, 1.0, 0.45)
         return best[:, 0]
-
-
-def _blur_error(gaps: Gaps, forest: StateForest, masses: Tensor) -> Tensor:
-    """At each root: half the variance that its tree's blurred links add, relative to the posterior's."""
-    if not len(forest.links):
-        return torch.zeros_like(masses[:, 0])
-    is_blurred = forest.links.detach().amax(2) > math.log(0.45)
-    share = (masses[gaps.parent] * is_blurred[forest.key]).sum(1) * (gaps.depth > 0) * ~gaps.is_discrete
-    return torch.zeros_like(share).index_add_(0, gaps.root, share * masses.amax(1).square() * (math.pi * BLUR**2))

@@ -1,0 +1,114 @@
+"""The trees of gaps that the cells present cut from rows, and their potentials on grids."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ...inference.grids import Grids
+from ...inference.levels import Levels, depths_and_roots
+from ...inference.states import StateForest, exp_or_zero
+from ...tensors import index
+from ..factorisation import Factorisation
+from .base import Evidence
+from .cells import BLUR, CellFactors
+
+_LINK_CELLS = 1 << 24
+
+
+class Links:
+    """A forest's parents and children, as tensors."""
+
+    def __init__(self, model: Factorisation) -> None:
+        self.parent, depth = (index(part, model.loc.device) for part in model.layout.forest)
+        self.levels = index(model.layout.schema.array, model.loc.device)
+        (children,) = depth.nonzero(as_tuple=True)
+        self.children = children[self.parent[children].argsort(stable=True)]
+        self.child_counts = self.parent[children].bincount(minlength=len(model))
+        self.first_child = self.child_counts.cumsum(0) - self.child_counts
+
+
+@dataclass
+class Gaps:
+    """Some whole trees of gaps, as increasing positions in the flattened evidence."""
+
+    links: Links
+    evidence: Evidence
+    cells: Tensor
+
+    def __post_init__(self) -> None:
+        rows = self.evidence.rows
+        self.nodes, self.rows = self.cells // rows, self.cells % rows
+        self.contexts = self.rows // self.evidence.run
+        self.above = self.links.parent[self.nodes] * rows + self.rows
+        place = torch.searchsorted(self.cells, self.above).clamp_(max=len(self.cells) - 1)
+        own = torch.arange(len(self.cells), device=self.cells.device)
+        self.parent = torch.where(self.cells[place] == self.above, place, own)
+        self.depth, self.root = depths_and_roots(self.parent)
+        self.is_discrete = self.links.levels[self.nodes] > 0
+
+    @cached_property
+    def children(self) -> tuple[Tensor, Tensor]:
+        """Each child that is present: which gap is its parent, and its node."""
+        counts = self.links.child_counts[self.nodes]
+        gap = torch.repeat_interleave(counts)
+        rank = torch.arange(len(gap), device=gap.device) - (counts.cumsum(0) - counts)[gap]
+        child = self.links.children[self.links.first_child[self.nodes[gap]] + rank]
+        is_present = ~self.evidence.values[child, self.rows[gap]].isnan()
+        return gap[is_present], child[is_present]
+
+    def forest(self, factors: CellFactors, grids: Grids, is_shared: bool, blur: bool = True) -> StateForest:
+        values, size = self.evidence.values, grids.points.shape[1]
+        unary = torch.zeros_like(grids.points)
+        (roots,) = (self.depth == 0).nonzero(as_tuple=True)
+        above = values.flatten()[self.above[roots]].nan_to_num()
+        unary[roots] = factors.log_masses(self.nodes[roots], self.contexts[roots], grids.select(roots), above, blur)
+        self.leak = (exp_or_zero(unary.detach()).sum(1) - 1).abs() * (self.depth == 0)
+        gap, child = self.children
+        points = values[child, self.rows[gap], None], grids.points[gap]
+        unary = unary.index_add(0, gap, factors.log_prob(child, self.contexts[gap], *points, self.nodes[gap]))
+
+        (linked,) = self.depth.nonzero(as_tuple=True)
+        kinds = self.nodes[linked] * self.evidence.rows + self.contexts[linked] if is_shared else linked
+        _, own_key, counts = kinds.unique_consecutive(return_inverse=True, return_counts=True)
+        first = linked[counts.cumsum(0) - counts]
+        link, state = (grids.log_weights[self.parent[first]] > -1e4).nonzero(as_tuple=True)
+        links = unary.new_zeros(len(first), size, size)
+        cell = first[link]
+        above = grids.points[self.parent[cell], state]
+        links[link, state] = factors.log_masses(self.nodes[cell], self.contexts[cell], grids.select(cell), above, blur)
+        key = torch.zeros_like(self.cells).index_copy(0, linked, own_key)
+        return StateForest(Levels(self.parent, self.depth), unary[:, :, None], links, key, by_products=is_shared)
+
+    @torch.no_grad()
+    def hidden_peaks(self, factors: CellFactors, grids: Grids, is_sharp: Tensor) -> Tensor:
+        """1 where a child's likelihood peaks between two points. Its density need not show that, but its noise does."""
+        found = torch.zeros_like(grids.points)
+        gap, child = (part[is_sharp[self.children[1]]] for part in self.children)
+        if len(gap):
+            value = self.evidence.values[child, self.rows[gap], None].expand(-1, found.shape[1])
+            with contextlib.suppress(NotImplementedError):  # a user's factor need not have a distribution function
+                at = child, self.contexts[gap], value, grids.points[gap]
+                noise = factors.apply(lambda factor, *at: factor.to_noise(*at), *at)
+                jumps = (noise[:, 1:] * noise[:, :-1] <= 0) & (noise.diff().abs() > 4)
+                found[:, 1:].index_add_(0, gap, jumps.double())
+        return found
+
+    def batches(self, chosen: Tensor, size: int) -> Iterator[Tensor]:
+        """The gaps in the mask `chosen`, in whole trees, and few enough for each to have a link of its own."""
+        load = torch.zeros_like(self.root).index_add_(0, self.root, torch.where(self.depth > 0, size, 8) * chosen)
+        batch = (load.cumsum(0) * size // _LINK_CELLS)[self.root]
+        return ((chosen & (batch == number)).nonzero()[:, 0] for number in batch[chosen].unique())
+
+
+def blur_error(gaps: Gaps, forest: StateForest, masses: Tensor) -> Tensor:
+    """At each root: half the variance that its tree's blurred links add, relative to the posterior's."""
+    if not len(forest.links):
+        return torch.zeros_like(masses[:, 0])
+    is_blurred = forest.links.detach().amax(2) > math.log(0.45)
+    share = (masses[gaps.parent] * is_blurred[forest.key]).sum(1) * (gaps.depth > 0) * ~gaps.is_discrete
+    return torch.zeros_like(share).index_add_(0, gaps.root, share * masses.amax(1).square() * (math.pi * BLUR**2))
