@@ -65,7 +65,7 @@ def discrete(options):
         train, test = x[:5000], x[5000:]
 
         def score(structure):
-            f = td.fit(train, discrete=levels, structure=structure).requires_grad_(False)()
+            f = td.fit(train, discrete=levels, structure=structure, discrete_factor="table").requires_grad_(False)()
             return f"{f.log_prob(test).double().mean():.3f}"
 
         cells = [score(truth)]

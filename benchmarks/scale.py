@@ -47,8 +47,8 @@ def wide(options):
     header("factors", "seconds", "peak")
     cases = {
         "tables": ("planted_codes(2000, 20_000)", ""),
-        "tables, from a sparse matrix of 100,000 rows": (
-            "__import__('scipy.sparse').sparse.random_array((100_000, 20_000), density=0.001, dtype='bool')",
+        "tables, from a sparse matrix of 20,000 rows": (
+            "__import__('scipy.sparse').sparse.random_array((20_000, 20_000), density=0.001, dtype='bool')",
             "",
         ),
         "Gaussians": ("planted_values(2000, 20_000)[0]", "factor='gaussian'"),

@@ -31,7 +31,7 @@ def test_the_commands_of_the_demo_work(tmp_path):
 
 def test_the_api_page_lists_every_public_name():
     page = (ROOT / "docs" / "api.md").read_text()
-    assert [name for name in td.__all__ if f"`{name}`" not in page or getattr(td, name) is None] == []
+    assert [name for name in td._names if f"`{name}`" not in page or getattr(td, name) is None] == []
 
 
 def test_wheel_works_outside_the_checkout_and_import_changes_nothing(tmp_path):

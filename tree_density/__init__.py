@@ -4,4 +4,6 @@ import lazy_loader
 
 # The public names are listed in __init__.pyi. Each is imported on first use, so that the command starts
 # without torch, and nothing loads an extra that it does not need.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__getattr__, __dir__, _names = lazy_loader.attach_stub(__name__, __file__)
+_NEED_EXTRAS = {"Reading", "TableModel", "TableNote", "TreeDensityEstimator", "fit_table", "plot"}
+__all__ = [name for name in _names if name not in _NEED_EXTRAS]

@@ -12,6 +12,7 @@ from torch.distributions import MultivariateNormal
 from torch.testing import assert_close
 
 import tree_density as td
+from benchmarks.queries import pgmpy_marginals
 from tests.helpers import all_rows, chain, shaken, structures, with_gaps
 from tree_density.distributions.engines import elimination
 
@@ -198,9 +199,6 @@ def test_a_trace_serves_other_gaps_or_is_refused():
 
 
 def test_pgmpy_agrees():
-    pytest.importorskip("pgmpy", reason="`make benchmarks` installs it")
-    from benchmarks.queries import pgmpy_marginals
-
     model = shaken(
         td.TreeDensity([(0, 2), (1, 2), (2, 3), (1, 4), (3, 4)], discrete=dict(enumerate([2, 3, 2, 4, 3]))), 1
     )

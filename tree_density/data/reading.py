@@ -1,7 +1,8 @@
 """Checking the arguments of a public function, and making `Rows` of them."""
 
+import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from ..schema import Discrete, Schema, infer_schema
 from ..tensors import as_tensor, seeded
 from .rows import Rows, joined
-from .sources import BATCH_CELLS, gives_batches, is_sparse, source_of
+from .sources import BATCH_CELLS, Part, gives_batches, is_sparse, source_of
 from .stream import RESIDENT_BYTES, Stream
 from .team import Team
 
@@ -73,35 +74,32 @@ def _batch(x: Any, weights: Any, context: Any, device: Device) -> Rows:
     return Rows(values, Schema(()), dtype, _weights(weights, values), _context(context, values, "context"))
 
 
+def _checked_batches(source: Callable[[], Iterator[Part]], is_borrowed: bool) -> Iterator[Rows]:
+    """Without rows of no weight, and joined where the source's are small. A borrowed batch may be overwritten."""
+    with seeded(0, None):  # a DataLoader draws from the global stream when it starts
+        parts = source()
+        first = list(itertools.islice(parts, 1))
+    waiting, layout, cells = [], None, 0
+    for part in itertools.chain(first, parts):
+        batch = _batch(*part, None)
+        own = batch.values.shape[1], batch.weights is None, None if batch.context is None else batch.context.shape[1]
+        if own != (layout := layout or own):
+            raise ValueError(
+                f"the batches differ in their weights, context or columns ({layout[0]}, and then {own[0]})"
+            )
+        waiting.append(batch[batch.row_weights > 0] if is_borrowed or batch.weights is not None else batch)
+        if (cells := cells + waiting[-1].values.numel()) > BATCH_CELLS // 2:
+            yield joined(waiting)
+            waiting, cells = [], 0
+    if cells:
+        yield joined(waiting)
+
+
 def _streamed(x: Any, weights: Any, context: Any, device: Device, team: Team) -> Rows:
     source = team.together(lambda: source_of(x, weights, context))
 
     def batches() -> Iterator[Rows]:
-        """Checked, without rows of no weight, and joined where the source's are small."""
-        waiting: list[Rows] = []
-        layout, cells = None, 0
-        with seeded(0, None):  # a DataLoader draws from the global stream when it starts
-            parts = source()
-            first = next(parts, None)
-        for part in () if first is None else (own for run in ([first], parts) for own in run):
-            batch = _batch(*part, None)
-            own = (
-                batch.values.shape[1],
-                batch.weights is None,
-                None if batch.context is None else batch.context.shape[1],
-            )
-            if own != (layout := layout or own):
-                raise ValueError(
-                    f"the batches differ: one has {layout[0]} columns, and a later one {own[0]}, or other extras"
-                )
-            waiting.append(batch if batch.weights is None or batch.weights.all() else batch[batch.weights > 0])
-            if (cells := cells + waiting[-1].values.numel()) > BATCH_CELLS // 2:
-                yield joined(waiting)
-                waiting, cells = [], 0
-            elif gives_batches(x):  # the source may reuse its buffer
-                waiting[-1] = waiting[-1][torch.arange(len(waiting[-1]), device=batch.device)]
-        if cells:
-            yield joined(waiting)
+        return _checked_batches(source, is_borrowed=gives_batches(x))
 
     whole = Stream.of(batches, team)
     rows = whole.sample.to(device or (x.device if isinstance(x, Tensor) else "cpu"))

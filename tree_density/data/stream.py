@@ -115,13 +115,17 @@ class Stream:
         return cls(batches, team, summary, length, own.length, length, sample)
 
     def chunks(self, like: Rows, size: int) -> Iterator[Rows]:
-        seen = 0
+        """Batches are joined or cut to `size` rows, since a wide product needs many rows to be worth its while."""
+        seen, waiting = 0, []
         for batch in self.batches():
-            seen += len(batch)
             weights = None if batch.weights is None else batch.weights * self.weight_scale
-            yield from (
-                replace(batch, schema=like.schema, dtype=like.dtype, weights=weights).to(like.device).chunks(size)
-            )
+            waiting.append(replace(batch, schema=like.schema, dtype=like.dtype, weights=weights).to(like.device))
+            seen += len(batch)
+            if sum(map(len, waiting)) >= size:
+                *whole, last = joined(waiting).chunks(size)
+                yield from whole
+                waiting = [last]
+        yield from joined(waiting).chunks(size) if waiting else ()
         if seen != self.own_length:
             raise ValueError(f"x gave {self.own_length:,} rows on its first pass, but {seen:,} on a later one")
 

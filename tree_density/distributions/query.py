@@ -42,6 +42,11 @@ class Query:
             )
         return engine
 
+    def roughly(self) -> "Query":
+        """This query, on coarse grids if it needs any. They serve for imputing, but not for scores."""
+        self.engine = self.engine.coarse()
+        return self
+
     def blocks(self, draws: int = 1) -> Iterator[Evidence]:
         """The rows in order."""
         count, run, size = self.values.shape

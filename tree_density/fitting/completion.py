@@ -10,7 +10,6 @@ from ..data.rows import Rows
 from ..distributions.engines.elimination import EliminationEngine
 from ..distributions.engines.gibbs import Gibbs
 from ..distributions.engines.importance import ImportanceEngine
-from ..distributions.engines.quadrature import QuadratureEngine
 from ..distributions.factorisation import Factorisation
 from ..distributions.query import Query
 from ..tensors import per_chunk, spans
@@ -35,10 +34,8 @@ def direct_query(model: Factorisation, rows: Rows) -> Query | None:
     """A query about `rows`, if one can be answered cheaply and without a Markov chain."""
     if model.log_weights is not None:
         return None
-    query = Query(model, rows.values, rows.context, None)
+    query = Query(model, rows.values, rows.context, None).roughly()
     engine = query.engine
-    if isinstance(engine, QuadratureEngine):  # training needs its draws only roughly
-        query.engine = engine.coarse()
     is_dear = isinstance(engine, EliminationEngine) and engine.cost > _DEAREST_ELIMINATION * len(model)
     is_dear &= model.layout.structure.max_parents > 1
     return None if is_dear or isinstance(engine, ImportanceEngine) else query

@@ -37,7 +37,11 @@ def fit_request(rows: Rows, validation: Rows | None, recipe: Recipe, request: Re
     is_single = request.components == 1 and not (is_discrete and is_logistic)
     if is_single:
         model = fit_single(rows, validation, recipe, request)
-        if request.discrete_factor != "auto" or not wants_logistic(model, rows.resident, request):
+        if (
+            request.discrete_factor != "auto"
+            or recipe.smoothing is not None
+            or not wants_logistic(model, rows.resident, request)
+        ):
             return model
     with seeded(recipe.seed, rows.device):
         if is_single or request.components == "auto":

@@ -168,9 +168,9 @@ class TableModel:
         masks = {place: torch.from_numpy(own) for place, own in enumerate(gaps) if own.any()}
         with self._asking(len(values), seed) as f:
             if draws is not None:
-                found = f.condition(values).sample((whole_number(draws, "draws", least=1),)).cpu()
+                found = f.condition(values).query.roughly().sample(whole_number(draws, "draws", least=1)).cpu()
                 return [{place: self._drawn(place, own[rows, place]) for place, rows in masks.items()} for own in found]
-            best = torch.stack(f.condition(values).query.best_values()).double().cpu()
+            best = torch.stack(f.condition(values).query.roughly().best_values()).double().cpu()
         return [{place: self.codec.columns[place].best(*best[:, rows, place].numpy()) for place, rows in masks.items()}]
 
     def query(self, column: Hashable, given: Mapping[Hashable, Any] | None = None) -> dict[Any, Any]:

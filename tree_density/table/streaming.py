@@ -32,19 +32,19 @@ def is_large(data: object) -> bool:
 def sampled(parts: Iterator[Frame]) -> Frame:
     """A uniform sample of the rows, in their order, with the first row that shows each column."""
     random, sample, keys, bound = np.random.default_rng(0), None, np.empty(0), 1.0
+    unseen: set[str] = set()
     for part in parts:
         rows, fresh = part.table.to_native(), random.random(len(part))
-        for name in rows if sample is None else sample.columns[~_is_shown(sample).any()]:
-            fresh[_is_shown(rows[name]).to_numpy().argmax()] = -1
+        unseen = set(rows) if sample is None else unseen
+        for name in list(unseen):
+            if (is_shown := (rows[name].notna() & ~rows[name].isin(["", "NA"])).to_numpy()).any():
+                fresh[is_shown.argmax()] = -1
+                unseen.remove(name)
         sample, keys = pd.concat([sample, rows[fresh < bound]]), np.append(keys, fresh[fresh < bound])
         if len(keys) > (size := max(20_000, min(200_000, _SAMPLE_CELLS // rows.shape[1]))):
             bound = np.partition(keys, size)[size]
             sample, keys = sample[keys < bound], keys[keys < bound]
     return Frame(sample, part.is_text)
-
-
-def _is_shown(cells: pd.DataFrame) -> pd.DataFrame:
-    return cells.notna() & ~cells.isin(["", "NA"])
 
 
 def encoded_on_disk(

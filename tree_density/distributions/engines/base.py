@@ -46,7 +46,8 @@ class Evidence(NamedTuple):
         return pad(self.values.masked_fill(self.values.isnan(), 0), (0, 0, 0, 1))
 
     def select(self, rows: Tensor) -> "Evidence":
-        return Evidence(self.values[:, rows], None if self.contexts is None else self.contexts[:, rows // self.run])
+        is_shared = self.contexts is None or self.contexts.shape[1] == 1
+        return Evidence(self.values[:, rows], self.contexts if is_shared else self.contexts[:, rows // self.run])  # type: ignore[index]
 
 
 class Atoms(NamedTuple):
@@ -78,6 +79,10 @@ class Engine:
         self.block_cells = min(
             1 << 25, max(self.least_block, 1 << 13 << max(model.layout.structure.depths).bit_length())
         )
+
+    def coarse(self) -> "Engine":
+        """A faster engine, if there is one, that need only find where the mass lies."""
+        return self
 
     def log_evidence(self, evidence: Evidence) -> Tensor:
         """(rows,): the log-density of the cells that are present."""

@@ -10,8 +10,9 @@ from ...inference.states import IMPOSSIBLE, draw_states
 from ...tensors import per_chunk, recomputed
 from ..factorisation import Factorisation
 from .base import Atoms, Engine, Evidence
+from .quadrature import QuadratureEngine
 
-_NEGLIGIBLE = 1e-9
+_NEGLIGIBLE, _UNLIKELY = 1e-12, 1e-4
 _MODE_CANDIDATES = 8
 
 
@@ -35,30 +36,57 @@ class MixtureEngine(Engine):
         cost = evidence.rows * self.inner.cost + evidence.rows // evidence.run * self.inner.context_cost
         return labels.split(per_chunk(cost, labels.device, self.block_cells))
 
-    def log_joint(self, evidence: Evidence) -> Tensor:
-        assert self.model.log_weights is not None
+    def coarse(self) -> Engine:
+        return MixtureEngine(self.model, self.inner.coarse())
+
+    def _likely(self, evidence: Evidence, shares: Tensor, least: float) -> Iterator[tuple[Tensor, Tensor, Evidence]]:
+        """Some components, the rows in which their `shares` matter, and those rows under each of them."""
+        is_likely = shares > least
+        labels = is_likely.any(1).nonzero()[:, 0]
+        if not isinstance(self.inner, QuadratureEngine):  # then rows are too cheap to pick out
+            rows = torch.arange(evidence.rows, device=labels.device)
+            yield from ((own, rows, self._under(evidence, own)) for own in self._batches(evidence, labels))
+            return
+        for label in labels.split(1):
+            (rows,) = is_likely[label[0]].nonzero(as_tuple=True)
+            yield label, rows, self._under(evidence.select(rows), label)
+
+    def _scores(self, engine: Engine, evidence: Evidence) -> Tensor:
         batches = self._batches(evidence, torch.arange(self.model.layout.components, device=evidence.values.device))
 
         def score(labels: Tensor) -> Tensor:
-            return self.inner.log_evidence(self._under(evidence, labels)).view(len(labels), -1)
+            return engine.log_evidence(self._under(evidence, labels)).view(len(labels), -1)
 
-        scores = torch.cat([recomputed(score, labels, if_=len(batches) > 1) for labels in batches])
-        return scores + self.model.log_weights.clamp(min=IMPOSSIBLE)[:, None]
+        return torch.cat([recomputed(score, labels, if_=len(batches) > 1) for labels in batches])
+
+    def log_joint(self, evidence: Evidence) -> Tensor:
+        assert self.model.log_weights is not None
+        log_weights, coarse = self.model.log_weights.clamp(min=IMPOSSIBLE)[:, None], self.inner.coarse()
+        if coarse is self.inner:
+            return self._scores(coarse, evidence) + log_weights
+        # Fine grids are dear, so each row gets them only for the components that coarse ones cannot rule out.
+        with torch.no_grad():
+            scores = self._scores(coarse, evidence)
+        for label, rows, own in self._likely(evidence, (scores + log_weights.detach()).softmax(0), _UNLIKELY):
+            scores = scores.index_put((label, rows), recomputed(self.inner.log_evidence, own))
+        return scores + log_weights
 
     def log_evidence(self, evidence: Evidence) -> Tensor:
         return self.log_joint(evidence).logsumexp(0)
 
     def marginals(self, evidence: Evidence, node: int | None) -> Iterator[Atoms]:
-        shares, rows = self.log_joint(evidence).softmax(0), evidence.rows
-        for labels in self._batches(evidence, (shares.amax(1) > _NEGLIGIBLE).nonzero()[:, 0]):
-            own = shares[labels].flatten()
-            for cells, points, masses in self.inner.marginals(self._under(evidence, labels), node):
-                yield Atoms(cells // len(own) * rows + cells % rows, points, masses * own[cells % len(own), None])
+        shares = self.log_joint(evidence).softmax(0)
+        least = _UNLIKELY if isinstance(self.inner, QuadratureEngine) else _NEGLIGIBLE
+        for labels, rows, own in self._likely(evidence, shares, least):
+            weights = shares[labels[:, None], rows].flatten()
+            for cells, points, masses in self.inner.marginals(own, node):
+                places = cells // own.rows * evidence.rows + rows[cells % len(rows)]
+                yield Atoms(places, points, masses * weights[cells % own.rows, None])
 
     def _pairs(self, evidence: Evidence, labels: Tensor, rows: Tensor) -> Evidence:
         """Each of `rows` under its own label."""
-        values, contexts = evidence.select(rows)
-        return Evidence(values, self.model.with_component(contexts, labels))
+        own = evidence.select(rows)
+        return Evidence(own.values, self.model.with_component(own.context, labels))
 
     def sample(self, evidence: Evidence, count: int) -> Tensor:
         chosen = draw_states(self.log_joint(evidence).T, count)

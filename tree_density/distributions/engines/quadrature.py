@@ -61,8 +61,7 @@ class QuadratureEngine(Engine):
         self.context_cost = int(len(model) * share**2 * self.size**2) // 4
 
     def coarse(self) -> "QuadratureEngine":
-        """A faster engine that only finds where the mass lies, and never gives up."""
-        return QuadratureEngine(self.model, self.contexts, self.share, is_coarse=True)
+        return self if self.is_coarse else QuadratureEngine(self.model, self.contexts, self.share, is_coarse=True)
 
     @cached_property
     def _pilot(self) -> tuple[Tensor, Tensor]:
