@@ -154,7 +154,7 @@ class Query:
 
     def sample(self, count: int) -> Tensor:
         """(count, rows, variables)."""
-        step, size = per_chunk(self.engine.cost, self.loc.device, self.engine.block_cells), len(self.model)
+        step, size = per_chunk(self.engine.cost, self.loc.device, 4 * self.engine.block_cells), len(self.model)
 
         def draw(draws: int) -> Tensor:
             return self._each(lambda block: self.engine.sample(block, draws).permute(2, 0, 1), (draws, size), draws)

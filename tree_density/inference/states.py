@@ -90,9 +90,9 @@ class StateForest:
         """For each level, (nodes, states, rows): each state's log-weight from its own subtree, up to a constant."""
         return self._sums[0]
 
-    def given(self, level: int, below: list[Tensor], states: Tensor) -> Tensor:
+    def given(self, level: int, states: Tensor) -> Tensor:
         """A level's (nodes, rows, count, states) log-weights, given its parents' (nodes, rows, count) states."""
-        return self.links[self.keys[level][:, None, None], states] + below[level].mT[:, :, None]
+        return self.links[self.keys[level][:, None, None], states] + self.below[level].mT[:, :, None]
 
     def marginals(self) -> Tensor:
         """(nodes, states, rows) probabilities. They sum to less than 1 where products lost terms."""
@@ -111,16 +111,25 @@ class StateForest:
 
     def sample(self, count: int) -> Tensor:
         """(nodes, rows, count) states."""
-        return self._trace(self.below, count, draw_states)
+        roots = draw_states(self.below[0].mT, count)
+        return self.levels.downward(roots, lambda level, states: draw_states(self.given(level, states), 1)[..., 0])
 
     def mode(self) -> Tensor:
         """(nodes, rows): the heaviest states of whole trees."""
         below = self._upward(lambda level, sums: self._over_pairs(level, lambda pairs: pairs.amax(2), sums))[0]
-        return self._trace(below, 1, lambda weights, _: weights.argmax(-1, keepdim=True))[..., 0]
+        steps = torch.arange(self.unary.shape[1]).to(self.unary)[:, None]
 
-    def _trace(self, below: list[Tensor], count: int, choose: Callable[[Tensor, int], Tensor]) -> Tensor:
-        roots = choose(below[0].mT, count)
-        return self.levels.downward(roots, lambda level, states: choose(self.given(level, below, states), 1)[..., 0])
+        def heaviest(weights: Tensor) -> Tensor:  # several times faster than argmax, which is not vectorised
+            return weights.ge_(weights.amax(1, keepdim=True)).mul_(steps).amax(1).long()
+
+        def receive(level: int, states: Tensor) -> Tensor:
+            if self.is_shared:
+                return self.links[self.keys[level][:, None], states].add_(below[level].mT).argmax(2)
+            return heaviest(
+                self._own_links[level].mT.gather(2, states[:, None].expand_as(below[level])).add_(below[level])
+            )
+
+        return self.levels.downward(heaviest(below[0].clone()), receive)
 
 
 def draw_states(log_weights: Tensor, count: int) -> Tensor:

@@ -179,7 +179,7 @@ class QuadratureEngine(Engine):
 
         def receive(level: int, above: Tensor) -> Tensor:
             (parent, parent_states), own, below = above.unbind(1), members[level], forest.below[level][:, :, 0]
-            states = draw_states(forest.given(level, forest.below, parent_states.long()[:, None]), 1)[:, 0, :, 0]
+            states = draw_states(forest.given(level, parent_states.long()[:, None]), 1)[:, 0, :, 0]
             # One Metropolis step that proposes from the factor itself. Across a sharp link it always moves.
             at = gaps.nodes[own], gaps.contexts[own], parent, parent
             proposal = factors.apply(lambda factor, _, given: factor.sample(given), *at)
