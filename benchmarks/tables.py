@@ -21,7 +21,7 @@ import tree_density as td
 from .common import QUIET, arguments, files, header, planted_values, row, timed
 
 BEST = tomllib.loads((Path(__file__).parents[1] / "configs" / "best.toml").read_text())
-MOST_ROWS = 10_000
+MOST_ROWS, MOST_CELLS = 10_000, 150_000
 warnings.simplefilter("ignore")
 
 
@@ -36,6 +36,7 @@ def load(path, complete):
     labels = list(data.select_dtypes(exclude="number"))
     if complete:
         data = data.fillna(dict.fromkeys(labels, "gap")).dropna(axis=1, thresh=int(0.7 * len(data))).dropna()
+        data = data.head(MOST_CELLS // data.shape[1])  # arfpy's time grows quickly with both
     data = data.head(MOST_ROWS).astype(dict.fromkeys(labels, "category")).reset_index(drop=True)
     return data[: len(data) * 4 // 5], data[len(data) * 4 // 5 :].reset_index(drop=True)
 
