@@ -146,8 +146,14 @@ class Factorisation:
             return torch.stack([term.factor.log_prob(*term.read(*data)).sum(0) for term in self.terms]).sum(0)
 
         is_large = is_hidden and x.numel() * self.layout.components > 1 << 22
-        scores = [recomputed(score, *chunk, if_=is_large) for chunk in self.chunks(x, context)]
-        return torch.cat(scores) - self.scale[: len(self)].log().sum()
+        chunks = self.chunks(x, context)
+        if is_large and not torch.is_grad_enabled():  # a small result kept between large blocks would pin their memory
+            scores = self.loc.new_empty(len(x))
+            for part, chunk in zip(scores.split(self.chunk_rows()), chunks, strict=True):
+                part.copy_(score(*chunk))
+        else:
+            scores = torch.cat([recomputed(score, *chunk, if_=is_large) for chunk in chunks])
+        return scores - self.scale[: len(self)].log().sum()
 
     def log_joint(self, columns: Tensor, context: Tensor | None) -> Tensor:
         """(components, rows): the log-density of each component together with each standardised row."""
