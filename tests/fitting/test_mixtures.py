@@ -190,3 +190,12 @@ def test_no_time_gives_the_single_network():
 def test_bad_sizes_name_the_cause(components, message):
     with pytest.raises((ValueError, TypeError), match=message):
         td.fit(torch.randn(10, 2), components=components)
+
+
+def test_large_batches_score_alike_with_and_without_gradients():
+    f = shaken(td.TreeDensity(chain(20), discrete=range(20), components=512, discrete_factor="logistic"))()
+    x = f.sample((2500,))
+    with torch.no_grad():
+        scores = f.log_prob(x)
+    assert_close(scores, f.log_prob(x))
+    assert_close(scores[-3:], f.log_prob(x[-3:]))
