@@ -34,8 +34,8 @@ def fit_request(rows: Rows, validation: Rows | None, recipe: Recipe, request: Re
     is_logistic, is_discrete = request.discrete_factor == "logistic", not len(rows.schema.continuous)
     if is_logistic and not is_discrete:
         recipe = replace(recipe, discrete_factor="logistic")
-    is_single = request.components == 1 and not (is_discrete and is_logistic)
-    if is_single:
+    model = None
+    if request.components == 1 and not (is_discrete and is_logistic):
         model = fit_single(rows, validation, recipe, request)
         if (
             request.discrete_factor != "auto"
@@ -44,13 +44,18 @@ def fit_request(rows: Rows, validation: Rows | None, recipe: Recipe, request: Re
         ):
             return model
     with seeded(recipe.seed, rows.device):
-        if is_single or request.components == "auto":
-            return best_of_rivals(rows.resident, validation, recipe, request)
+        if model is not None or request.components == "auto":
+            return best_of_rivals(rows.resident, validation, recipe, request, model)
         return fit_mixture(rows.resident, validation, recipe, request, request.components)
 
 
-def best_of_rivals(rows: Rows, validation: Rows | None, recipe: Recipe, request: Request) -> TreeDensity:
-    """Fit the single network and its rivals on some of the rows, and keep the best on the rest."""
+def best_of_rivals(
+    rows: Rows, validation: Rows | None, recipe: Recipe, request: Request, fitted: TreeDensity | None
+) -> TreeDensity:
+    """Fit the single network and its rivals on some of the rows, and keep the best on the rest.
+
+    `fitted` is the single network on all the rows, if there already is one.
+    """
     plain = replace(request, components=1)
     if validation is None and rows.count < _FEWEST_ROWS:
         return fit_single(rows, None, recipe, plain)
@@ -69,8 +74,11 @@ def best_of_rivals(rows: Rows, validation: Rows | None, recipe: Recipe, request:
     start = _best_start(structure, filled, checks, recipe, request) if tries_few else None
     if start is None and not decodes and validation is None:
         return fit_single(rows, None, recipe, plain)
-    single = fit_model(structure, train, held_out, recipe, counts, searched)
-    best = scored(single, lambda: fit_single(rows, None, recipe, plain))
+    if fitted is not None and validation is not None:  # it has not seen the held-out rows
+        single = fitted
+    else:
+        single = fit_model(structure, train, held_out, recipe, counts, searched)
+    best = scored(single, lambda: fitted or fit_single(rows, None, recipe, plain))
     if start is not None:
         own = replace(recipe, components=start.components)
         mixture = polished(start, train, filled, checks, own)
