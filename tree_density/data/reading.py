@@ -34,8 +34,13 @@ def read_rows(
     if hasattr(x, "columns") or isinstance(x, str | os.PathLike):
         raise TypeError(f"x must be a tensor or an array, not a {type(x).__name__}; for a table, use td.fit_table")
     is_far = device is not None and torch.device(device).type != "cpu" and not getattr(x, "is_cuda", False)
-    is_large = getattr(x, "nbytes", 0) > 8 * RESIDENT_BYTES if not is_sparse(x) else True
-    if team.size > 1 or is_sparse(x) or isinstance(x, np.memmap) or gives_batches(x) or (is_far and is_large):
+    if (
+        team.size > 1
+        or is_sparse(x)
+        or isinstance(x, np.memmap)
+        or gives_batches(x)
+        or (is_far and getattr(x, "nbytes", 0) > 8 * RESIDENT_BYTES)
+    ):
         rows = _streamed(x, weights, context, device, team)
     else:
         rows = _batch(x, weights, context, device)

@@ -82,6 +82,11 @@ class Factorisation:
         return self.log_weights is None and all(type(term.factor) is LinearGaussian for term in self.terms)
 
     @property
+    def position(self) -> Tensor:
+        """Each variable's place among the terms' nodes, laid end to end."""
+        return torch.cat([term.nodes for term in self.terms]).argsort()
+
+    @property
     def labelled(self) -> "Factorisation":
         """The same factors, with the component known."""
         return replace(self, log_weights=None)
@@ -178,7 +183,7 @@ class Factorisation:
 
     def node_log_probs(self, columns: Tensor, context: Tensor | None) -> Tensor:
         """(variables, rows): each standardised cell's log-density given its parents."""
-        position = torch.cat([term.nodes for term in self.terms]).argsort()
+        position = self.position
         parts = columns.split(step := self.chunk_rows(), 1)
         chunks = zip(parts, [None] * len(parts) if context is None else context.split(step, 1), strict=True)
         scores = [torch.cat([term.factor.log_prob(*term.read(*data)) for term in self.terms]) for data in chunks]
@@ -197,7 +202,7 @@ class Factorisation:
 
     def to_noise(self, x: Tensor, context: Tensor | None) -> Tensor:
         """The standard normal noise that gives each row of a matrix."""
-        position = torch.cat([term.nodes for term in self.terms]).argsort()
+        position = self.position
         noise = []
         for rows, features in self.chunks(x, context):
             data = self.columns(rows), self.context_columns(features)

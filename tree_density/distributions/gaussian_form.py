@@ -99,7 +99,7 @@ class Equations(NamedTuple):
             slopes = loc[:, :0] if weight is None else weight[:, 0, : term.slots] * (term.parents < size)
             spare = 0, slots - term.slots
             parts.append((pad(term.parents, spare, value=size), pad(slopes, spare), loc, log_scale.expand_as(loc)))
-        position = torch.cat([term.nodes for term in model.terms]).argsort()
+        position = model.position
         parents, *rest = (torch.cat(part)[position] for part in zip(*parts, strict=True))
         slopes, loc, log_scale = (part.double() for part in rest)
         return cls(parents, slopes, loc.T.contiguous(), log_scale.T.exp().contiguous())

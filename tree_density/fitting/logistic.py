@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..data.rows import Rows
 from ..information.counts import PairCounts
+from ..information.gram import mirrored
 from ..information.pairs import charge_for
 from ..information.regression_families import GaussianScorer
 from ..models.density import TreeDensity
@@ -30,7 +31,7 @@ _NEGLIGIBLE = 0.003  # nats a row
 def _correlation(counts: PairCounts) -> Tensor:
     """Among the indicators of the levels."""
     joint, mean = counts.joint.double() / counts.count, counts.single / counts.count
-    covariance = joint.triu() + joint.triu(1).T - mean.outer(mean)
+    covariance = mirrored(joint) - mean.outer(mean)
     inverse = covariance.diagonal().rsqrt().nan_to_num(0, 0, 0) * (covariance.diagonal() > 1e-12)
     return covariance * inverse.outer(inverse)
 

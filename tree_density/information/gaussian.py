@@ -6,7 +6,7 @@ from torch import Tensor
 from ..data.rows import Rows
 from ..tensors import per_chunk, spans
 from .counts import Indicators, PairCounts, set_symmetric
-from .gram import add_products
+from .gram import add_products, mirrored
 
 
 def gaussian_information(correlation: Tensor) -> Tensor:
@@ -34,7 +34,7 @@ def pairwise_correlation(rows: Rows) -> tuple[Tensor, Tensor]:
         sums.addmm_(z.T, weighted)
         squares.addmm_(z.square_().T, weighted)
     rows.team.add(count, sums, squares, products)
-    count, products = (own.triu() + own.triu(1).T for own in (count, products))
+    count, products = mirrored(count), mirrored(products)
     scatter = squares - sums.square() / count.clamp_(min=1e-3)
     scatter = scatter.where((scatter > 1e-12 * squares) & (count > 2), torch.inf)
     return (products - sums * sums.T / count) / (scatter * scatter.T).sqrt(), count
@@ -72,7 +72,7 @@ class Moments:
     def correlation(self) -> Tensor:
         """Between continuous columns, with zeros for a constant one."""
         inverse = self.variance.rsqrt().nan_to_num(posinf=0)
-        products = self.products.triu() + self.products.triu(1).T
+        products = mirrored(self.products)
         return (products / self.count - self.mean.outer(self.mean)) * inverse.outer(inverse)
 
     def information(self) -> Tensor:

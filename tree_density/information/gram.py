@@ -39,6 +39,11 @@ def add_products(total: Tensor, features: Tensor, weights: Tensor | None = None)
         total[rows, columns].addmm_(left[:, rows].T, features[:, columns])
 
 
+def mirrored(upper: Tensor) -> Tensor:
+    """The symmetric matrix with this upper triangle."""
+    return upper.triu() + upper.triu(1).T
+
+
 class Counter:
     """Exact counts of how often two columns of zeros and ones are both 1, by the device's fastest route."""
 

@@ -89,8 +89,8 @@ class Engine:
         raise NotImplementedError
 
     def log_joint(self, evidence: Evidence) -> Tensor:
-        """(components, rows): the log-density of each component together with the cells that are present."""
-        return self.log_evidence(evidence)[None]
+        """In a mixture, (components, rows): the log-density of each component with the cells that are present."""
+        raise NotImplementedError
 
     def marginals(self, evidence: Evidence, node: int | None) -> Iterator[Atoms]:
         """Atoms that give every gap's mean and variance, or those of one `node` alone that give its quantiles too.

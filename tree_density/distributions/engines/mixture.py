@@ -29,8 +29,8 @@ class MixtureEngine(Engine):
     def _under(self, evidence: Evidence, labels: Tensor) -> Evidence:
         """The rows under each of `labels` in turn."""
         contexts = evidence.values.new_empty(0, 1) if evidence.contexts is None else evidence.contexts
-        own = labels.repeat_interleave(contexts.shape[1]).to(contexts.dtype)[None]
-        return Evidence(evidence.values.repeat(1, len(labels)), torch.cat([contexts.repeat(1, len(labels)), own]))
+        own = self.model.with_component(contexts.repeat(1, len(labels)), labels.repeat_interleave(contexts.shape[1]))
+        return Evidence(evidence.values.repeat(1, len(labels)), own)
 
     def _batches(self, evidence: Evidence, labels: Tensor) -> tuple[Tensor, ...]:
         cost = evidence.rows * self.inner.cost + evidence.rows // evidence.run * self.inner.context_cost

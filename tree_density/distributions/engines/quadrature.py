@@ -74,7 +74,7 @@ class QuadratureEngine(Engine):
             rows = complete(model, model.loc.new_full((len(model), _PILOT_DRAWS), torch.nan), context)
             few = pad(rows[:, :64], (0, 0, 0, 1)), None if context is None else context[:, :64]
             again = torch.cat([term.factor.sample(term.given(*few)) for term in model.terms])
-            return rows, again[torch.cat([term.nodes for term in model.terms]).argsort()]
+            return rows, again[model.position]
 
     @cached_property
     def is_sharp(self) -> Tensor:

@@ -37,7 +37,7 @@ class TableEngine(Engine):
         )
         terms = self.model.terms
         tables = torch.cat([term.factor.log_prob(own[term.nodes], term.given(above, context)) for term in terms])
-        return tables[torch.cat([term.nodes for term in terms]).argsort()].view(-1, copies, size, size)
+        return tables[self.model.position].view(-1, copies, size, size)
 
     def _forest(self, evidence: Evidence) -> StateForest:
         tables = self.log_tables(evidence.contexts).clamp(min=IMPOSSIBLE)
