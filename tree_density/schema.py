@@ -70,29 +70,34 @@ class Schema:
         is_code = (x >= 0) & (x < levels) & (x == x.floor())
         return torch.where(levels > 0, is_code, x.isfinite())
 
-    def accepts(self, summary: "Summary", allow_gaps: bool) -> np.ndarray:
+    def accepts(self, summary: "Summary", allow_missing: bool) -> np.ndarray:
         """Whether each column of the summarised rows is valid."""
         codes = self.discrete
         low = summary.low if summary.x.is_signed() else np.zeros(len(self))
-        valid = (low > -np.inf) & (summary.high < np.inf) & (allow_gaps | ~summary.has_gaps)
+        valid = (low > -np.inf) & (summary.high < np.inf) & (allow_missing | ~summary.has_missing)
         valid[codes] &= (low[codes] >= 0) & (summary.high[codes] < self.array[codes])
         valid[codes] &= summary.is_whole(codes)
         return valid
 
     def check(
-        self, x: Tensor, name: str = "x", summary: "Summary | None" = None, allow_gaps: bool = False, first_row: int = 0
+        self,
+        x: Tensor,
+        name: str = "x",
+        summary: "Summary | None" = None,
+        allow_missing: bool = False,
+        first_row: int = 0,
     ) -> None:
         """Raise an error that names the first cell of the matrix `x` that is not valid."""
-        if (valid := self.accepts(summary or Summary(x), allow_gaps)).all():
+        if (valid := self.accepts(summary or Summary(x), allow_missing)).all():
             return
         column = int(valid.argmin())
         cells = x[:, column]
-        row = int((Schema((self.levels[column],)).is_valid(cells) | (cells.isnan() & allow_gaps)).byte().argmin())
+        row = int((Schema((self.levels[column],)).is_valid(cells) | (cells.isnan() & allow_missing)).byte().argmin())
         value = cells[row].item()
         if np.isnan(value):
             advice = "it cannot have gaps, so fill them, or make the column a variable"
         elif np.isinf(value):
-            advice = "use NaN for a missing value" if allow_gaps else "every value must be finite"
+            advice = "use NaN for a missing value" if allow_missing else "every value must be finite"
         else:
             advice = (
                 f"its codes are the whole numbers 0..{self.levels[column] - 1}. "
@@ -117,16 +122,16 @@ class Summary:
         return _reduce(self.x, torch.amax)
 
     @cached_property
-    def has_gaps(self) -> np.ndarray:
+    def has_missing(self) -> np.ndarray:
         return np.isnan(self._high_or_nan)
 
     @cached_property
     def low(self) -> np.ndarray:
-        return self._skipping_gaps(torch.amin, math.inf) if self.has_gaps.any() else _reduce(self.x, torch.amin)
+        return self._skipping_gaps(torch.amin, math.inf) if self.has_missing.any() else _reduce(self.x, torch.amin)
 
     @cached_property
     def high(self) -> np.ndarray:
-        return self._skipping_gaps(torch.amax, -math.inf) if self.has_gaps.any() else self._high_or_nan
+        return self._skipping_gaps(torch.amax, -math.inf) if self.has_missing.any() else self._high_or_nan
 
     def _skipping_gaps(self, extreme: Callable[[Tensor, int], Tensor], neutral: float) -> np.ndarray:
         chunks = self.x.split(per_chunk(self.x.shape[1], self.x.device))

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import tree_density as td
 from tests.helpers import all_rows, chain, shaken, structures
-from tree_density.distributions import sampling
+from tree_density.evaluation import sampling
 
 
 def assert_samples_match(f, levels, x):

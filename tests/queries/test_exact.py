@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import tree_density as td
 from benchmarks.queries import pgmpy_marginals
 from tests.helpers import all_rows, chain, shaken, structures, with_gaps
-from tree_density.distributions.engines import elimination
+from tree_density.queries import elimination
 
 NAN = math.nan
 

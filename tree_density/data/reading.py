@@ -12,10 +12,10 @@ from torch import Tensor
 
 from ..schema import Discrete, Schema, infer_schema
 from ..tensors import as_tensor, seeded
+from .processes import ProcessGroup
 from .rows import Rows, joined
 from .sources import BATCH_CELLS, Part, gives_batches, is_sparse, source_of
 from .stream import RESIDENT_BYTES, Stream
-from .team import Team
 
 MAX_VARIABLES = 40_000
 Device = torch.device | str | None
@@ -28,38 +28,44 @@ def read_rows(
     context: Any = None,
     validation: Any = None,
     device: Device = None,
-    team: Team = Team(),  # noqa: B008 (it is frozen)
+    processes: ProcessGroup = ProcessGroup(),  # noqa: B008 (it is frozen)
 ) -> tuple[Rows, Rows | None]:
     """The training and validation rows."""
     if hasattr(x, "columns") or isinstance(x, str | os.PathLike):
         raise TypeError(f"x must be a tensor or an array, not a {type(x).__name__}; for a table, use td.fit_table")
     is_far = device is not None and torch.device(device).type != "cpu" and not getattr(x, "is_cuda", False)
     if (
-        team.size > 1
+        processes.size > 1
         or is_sparse(x)
         or isinstance(x, np.memmap)
         or gives_batches(x)
         or (is_far and getattr(x, "nbytes", 0) > 8 * RESIDENT_BYTES)
     ):
-        rows = _streamed(x, weights, context, device, team)
+        rows = _streamed(x, weights, context, device, processes)
     else:
         rows = _batch(x, weights, context, device)
         if rows.weights is not None:
-            rows = replace(rows, weights=rows.weights * _weight_scale([rows.weights], Team())[0])
+            rows = replace(rows, weights=rows.weights * _weight_scale([rows.weights], ProcessGroup())[0])
             if not rows.row_weights.all():
-                Schema((0,) * rows.values.shape[1]).check(rows.values, allow_gaps=True)  # with the caller's row numbers
+                Schema((0,) * rows.values.shape[1]).check(
+                    rows.values, allow_missing=True
+                )  # with the caller's row numbers
                 rows = rows[rows.row_weights > 0]
     parts = {"x": rows}
-    if rows.has_gaps and (is_empty := rows.summary.has_gaps & (rows.summary.low > rows.summary.high)).any():
+    if rows.has_missing and (is_empty := rows.summary.has_missing & (rows.summary.low > rows.summary.high)).any():
         raise ValueError(f"column {is_empty.argmax()} of x is all gaps (NaN), so nothing can be learned of it; drop it")
-    if (held_out := team.together(lambda: None if validation is None else _validation(validation, rows))) is not None:
+    if (
+        held_out := processes.together(lambda: None if validation is None else _validation(validation, rows))
+    ) is not None:
         parts["validation"] = (
-            joined([own.to(rows.device) for own in team.gather(held_out.to("cpu"))]) if team.size > 1 else held_out
+            joined([own.to(rows.device) for own in processes.gather(held_out.to("cpu"))])
+            if processes.size > 1
+            else held_out
         )
     schema = infer_schema([part.summary for part in parts.values()], discrete, rows.count)
     for name, part in parts.items():
         if part.whole is None:
-            schema.check(part.values, name, part.summary, allow_gaps=True)
+            schema.check(part.values, name, part.summary, allow_missing=True)
         else:
             part.whole.check(schema)
         object.__setattr__(part, "schema", schema)  # in place, to keep the cached summary
@@ -100,21 +106,23 @@ def _checked_batches(source: Callable[[], Iterator[Part]], is_borrowed: bool) ->
         yield joined(waiting)
 
 
-def _streamed(x: Any, weights: Any, context: Any, device: Device, team: Team) -> Rows:
-    source = team.together(lambda: source_of(x, weights, context))
+def _streamed(x: Any, weights: Any, context: Any, device: Device, processes: ProcessGroup) -> Rows:
+    source = processes.together(lambda: source_of(x, weights, context))
 
     def batches() -> Iterator[Rows]:
         return _checked_batches(source, is_borrowed=gives_batches(x))
 
-    whole = Stream.of(batches, team)
+    whole = Stream.of(batches, processes)
     rows = whole.sample.to(device or (x.device if isinstance(x, Tensor) else "cpu"))
     if rows.weights is not None:
         every = (
-            [rows.weights] if len(rows) == whole.length and team.size == 1 else (own.row_weights for own in batches())
+            [rows.weights]
+            if len(rows) == whole.length and processes.size == 1
+            else (own.row_weights for own in batches())
         )
-        whole.weight_scale, whole.count = _weight_scale(every, team)
+        whole.weight_scale, whole.count = _weight_scale(every, processes)
         rows = replace(rows, weights=rows.weights * whole.weight_scale)
-    return rows if len(rows) == whole.length and team.size == 1 else rows.standing_for(whole)
+    return rows if len(rows) == whole.length and processes.size == 1 else rows.standing_for(whole)
 
 
 def _matrix(data: Any, name: str, device: Device) -> Tensor:
@@ -150,14 +158,14 @@ def _weights(weights: Any, values: Tensor) -> Tensor | None:
     return weights
 
 
-def _weight_scale(parts: Any, team: Team) -> tuple[float, float]:
+def _weight_scale(parts: Any, processes: ProcessGroup) -> tuple[float, float]:
     """What to multiply the weights by, and their sum then. Whole ones are counts; others get their effective size."""
     sums = [
         (float(own.max()), float(own.sum()), float((own / own.max()).square().sum()), bool(own.frac().any()))
         for own in parts
         if own.any()
     ]
-    if not (sums := [own for ranks in team.gather(sums) for own in ranks]):
+    if not (sums := [own for ranks in processes.gather(sums) for own in ranks]):
         raise ValueError("weights are all zero")
     peaks, totals, squares, is_fraction = map(np.array, zip(*sums, strict=True))
     size = (
@@ -175,7 +183,7 @@ def _validation(validation: Any, rows: Rows) -> Rows:
             raise TypeError("with a context, validation must be a tuple: (rows, their context)")
         validation, context = validation
     if is_sparse(validation) or gives_batches(validation):
-        held_out = _streamed(validation, None, context, rows.device, Team())
+        held_out = _streamed(validation, None, context, rows.device, ProcessGroup())
         validation, context = held_out.values, held_out.context
     values = _matrix(validation, "validation", rows.device)
     context = _context(context, values, "the validation context")

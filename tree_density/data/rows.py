@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -11,10 +11,25 @@ from torch import Tensor
 
 from ..schema import Schema, Summary
 from ..tensors import index, spans
-from .team import Team
+from .processes import ProcessGroup
 
-if TYPE_CHECKING:
-    from .stream import Stream
+
+class Whole(Protocol):
+    """All the rows that a resident sample stands for, such as a `Stream`."""
+
+    processes: ProcessGroup
+    length: int
+    count: float
+    """The number of rows, by weight."""
+
+    @property
+    def summary(self) -> Summary: ...
+
+    def chunks(self, like: "Rows", size: int) -> Iterator["Rows"]:
+        """This process's rows, with the schema, dtype and device of `like`."""
+
+    def check(self, schema: Schema) -> None:
+        """Raise an error that names the first cell that does not fit `schema`."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +51,7 @@ class Rows:
     """Which cells were gaps, in rows that have been completed."""
     copies: int = 1
     """How many adjacent rows are completions of the same one."""
-    whole: "Stream | None" = field(default=None, init=False)
+    whole: Whole | None = field(default=None, init=False)
 
     def __len__(self) -> int:
         return len(self.values)
@@ -65,11 +80,11 @@ class Rows:
         return self if self.whole is None else replace(self)
 
     @property
-    def team(self) -> Team:
+    def processes(self) -> ProcessGroup:
         """The processes over which sums of `chunks` must be added."""
-        return Team() if self.whole is None else self.whole.team
+        return ProcessGroup() if self.whole is None else self.whole.processes
 
-    def standing_for(self, whole: "Stream | None") -> "Rows":
+    def standing_for(self, whole: Whole | None) -> "Rows":
         rows = replace(self)
         object.__setattr__(rows, "whole", whole)
         return rows
@@ -87,8 +102,8 @@ class Rows:
         return self.values.new_ones(len(self), dtype=torch.float64) if self.weights is None else self.weights
 
     @property
-    def has_gaps(self) -> bool:
-        return self.values.is_floating_point() and bool(self.summary.has_gaps.any())
+    def has_missing(self) -> bool:
+        return self.values.is_floating_point() and bool(self.summary.has_missing.any())
 
     def chunks(self, size: int) -> Iterator["Rows"]:
         if self.whole is not None:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from ..schema import Schema, Summary
+from .processes import ProcessGroup
 from .rows import Rows, joined
-from .team import Team
 
 RESIDENT_BYTES, RESIDENT_ROWS = 1 << 27, 4096
 """The sample has that many bytes, or that many rows if they take more."""
@@ -24,14 +24,14 @@ class Totals(Summary):
 
     def __init__(self, batch: Tensor) -> None:
         own, columns = Summary(batch), np.arange(batch.shape[1])
-        self.x, self.low, self.high, self.has_gaps = batch[:0].cpu().clone(), own.low, own.high, own.has_gaps
+        self.x, self.low, self.high, self.has_missing = batch[:0].cpu().clone(), own.low, own.high, own.has_missing
         # A column that has shown a fraction in its first rows needs no more looking at.
         self._whole = Summary(batch[:16]).is_whole(columns)
         self._whole[self._whole] = own.is_whole(columns[self._whole])
 
     def add(self, other: "Totals") -> "Totals":
         self.low, self.high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
-        self.has_gaps, self._whole = self.has_gaps | other.has_gaps, self._whole & other._whole
+        self.has_missing, self._whole = self.has_missing | other.has_missing, self._whole & other._whole
         return self
 
     def is_whole(self, columns: np.ndarray) -> np.ndarray:
@@ -59,7 +59,7 @@ class Scan:
                 torch.rand(len(batch), generator=generator, dtype=torch.float64, device="cpu"),
             )
             is_new = (
-                (own.high > -np.inf) & own.has_gaps & (True if scan.totals is None else scan.totals.high == -np.inf)
+                (own.high > -np.inf) & own.has_missing & (True if scan.totals is None else scan.totals.high == -np.inf)
             )
             fresh[batch.values[:, is_new].isnan().byte().argmin(0).cpu()] = -1  # the sample must show every column
             scan.totals, scan.length = own if scan.totals is None else scan.totals.add(own), scan.length + len(batch)
@@ -90,7 +90,7 @@ class Stream:
     """All the rows of all the ranks. Its chunks are this rank's."""
 
     batches: Callable[[], Iterator[Rows]]
-    team: Team
+    processes: ProcessGroup
     summary: Totals
     length: int
     own_length: int
@@ -99,9 +99,9 @@ class Stream:
     weight_scale: float = 1.0
 
     @classmethod
-    def of(cls, batches: Callable[[], Iterator[Rows]], team: Team) -> "Stream":
-        own = team.together(lambda: Scan.of(batches(), team.rank))
-        scans = [scan for scan in team.gather(own) if scan.length]
+    def of(cls, batches: Callable[[], Iterator[Rows]], processes: ProcessGroup) -> "Stream":
+        own = processes.together(lambda: Scan.of(batches(), processes.rank))
+        scans = [scan for scan in processes.gather(own) if scan.length]
         if not scans:
             raise ValueError("x is empty: it has no rows")
         if len({scan.sample.values.shape[1] for scan in scans}) > 1:  # type: ignore[union-attr]
@@ -112,7 +112,7 @@ class Stream:
             summary.add(scan.totals)  # type: ignore[arg-type]
         sample, _ = _thinned(joined([scan.sample for scan in scans]), torch.cat([scan.keys for scan in scans]))  # type: ignore[misc]
         summary.x, length = sample.values, sum(scan.length for scan in scans)
-        return cls(batches, team, summary, length, own.length, length, sample)
+        return cls(batches, processes, summary, length, own.length, length, sample)
 
     def chunks(self, like: Rows, size: int) -> Iterator[Rows]:
         """Batches are joined or cut to `size` rows, since a wide product needs many rows to be worth its while."""
@@ -133,8 +133,8 @@ class Stream:
         def name_the_cell() -> None:
             start = 0
             for batch in self.batches():
-                schema.check(batch.values, allow_gaps=True, first_row=start)
+                schema.check(batch.values, allow_missing=True, first_row=start)
                 start += len(batch)
 
-        if not schema.accepts(self.summary, allow_gaps=True).all():
-            self.team.together(name_the_cell)
+        if not schema.accepts(self.summary, allow_missing=True).all():
+            self.processes.together(name_the_cell)

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from ..factors.table import Table
+from ..queries.query import Query
 from ..tensors import whole_number
 from .marginal import Marginal
-from .query import Query
 
 if TYPE_CHECKING:
     from .tree import TreeDistribution

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, register_kl
 
+from ..evaluation.entropy import exact_entropy
+from ..evaluation.gaussian_form import Equations, GaussianForm
+from ..evaluation.support import RowSupport
+from ..evaluation.table_form import JointTable, TableForm, expected_surprise, holds_only_tables, joint_table, table_form
 from ..tensors import as_tensor
 from .estimates import Estimate, settle
-from .gaussian_form import Equations, GaussianForm
-from .moments import exact_entropy
-from .support import RowSupport
-from .table_form import JointTable, TableForm, expected_surprise, holds_only_tables, joint_table, table_form
 from .tree import TreeDistribution
 
 

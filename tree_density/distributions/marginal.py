@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from ..inference.grids import cell_edges, interpolate
-from .query import Query
+from ..queries.query import Query
 
 
 class Marginal(dist.TorchDistribution):

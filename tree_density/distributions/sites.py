@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
+from ..evaluation.factorisation import Factorisation, Term
 from ..factors.base import Given
-from .factorisation import Factorisation, Term
 
 
 def sample_sites(model: Factorisation, context: Tensor | None, names: Sequence[str] | None) -> Tensor:

@@ -1,14 +1,13 @@
 """A continuous model as a bijection from standard normal noise."""
 
-import math
-
 import torch
 from torch import Tensor
 from torch.distributions import Transform, constraints
 
+from ..evaluation.batches import flatten
+from ..evaluation.factorisation import Factorisation
+from ..evaluation.sampling import draw
 from ..factors.gaussian import noise_log_prob
-from .factorisation import Factorisation
-from .sampling import draw
 
 
 class TreeTransform(Transform):
@@ -45,20 +44,3 @@ class TreeTransform(Transform):
         """For the noise `x` and its image `y`: the ratio of their densities."""
         shape, rows, context = flatten(y, self.context)
         return noise_log_prob(x) - self.factorisation.log_prob(rows, context).view(shape)
-
-
-def batch_shape(x: Tensor, context: Tensor | None) -> torch.Size:
-    """Of rows broadcast against their context."""
-    try:
-        return x.shape[:-1] if context is None else torch.broadcast_shapes(x.shape[:-1], context.shape[:-1])
-    except RuntimeError:
-        shapes = tuple(x.shape), () if context is None else tuple(context.shape)
-        raise ValueError("rows of shape {} do not match a context of shape {}".format(*shapes)) from None
-
-
-def flatten(x: Tensor, context: Tensor | None) -> tuple[torch.Size, Tensor, Tensor | None]:
-    """The batch shape, and the rows and their context as matrices."""
-    shape = batch_shape(x, context)
-    if context is not None:
-        context = context.expand(*shape, -1).reshape(-1, context.shape[-1])
-    return shape, x.expand(*shape, -1).reshape(math.prod(shape), x.shape[-1]), context

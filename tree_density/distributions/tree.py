@@ -14,19 +14,20 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from ..data.sources import dense_parts, is_sparse
+from ..evaluation.batches import flatten
+from ..evaluation.entropy import exact_entropy
+from ..evaluation.factorisation import Factorisation
+from ..evaluation.sampling import draw
+from ..evaluation.support import RowSupport
+from ..queries.importance import Tolerance
+from ..queries.query import Query
 from ..schema import Schema, Summary
 from ..structure import Structure
 from ..tensors import as_tensor, recomputed, whole_number
 from .conditioned import ConditionedDistribution
-from .engines.importance import Tolerance
 from .estimates import settle
-from .factorisation import Factorisation
-from .moments import exact_entropy
-from .query import Query
-from .sampling import draw
 from .sites import sample_sites
-from .support import RowSupport
-from .transform import TreeTransform, flatten
+from .transform import TreeTransform
 
 
 class TreeDistribution(dist.TorchDistribution):
@@ -77,8 +78,8 @@ class TreeDistribution(dist.TorchDistribution):
         schema = model.layout.schema
         if (self._validate_args or len(schema.discrete)) and not torch.jit.is_tracing():
             summary = Summary(matrix := x.reshape(-1, len(model)))
-            schema.check(matrix, "x", summary, allow_gaps=True)
-            return x, bool(summary.has_gaps.any())
+            schema.check(matrix, "x", summary, allow_missing=True)
+            return x, bool(summary.has_missing.any())
         with ignore_jit_warnings():
             return x, bool(x.detach().max().isnan())
 
@@ -86,8 +87,8 @@ class TreeDistribution(dist.TorchDistribution):
         """The log-density of each row of `value`. Its NaN cells are summed or integrated out."""
         if is_sparse(value) and not self.batch_shape:
             return torch.cat([self.log_prob(part) for part in dense_parts(value)])
-        value, has_gaps = self.rows(value)
-        if has_gaps:
+        value, has_missing = self.rows(value)
+        if has_missing:
             with ignore_jit_warnings():
                 query = Query(self.factorisation, value, self.context, self.tolerance)
                 shape, scores = query.shape, query.log_evidence()
@@ -102,8 +103,8 @@ class TreeDistribution(dist.TorchDistribution):
 
     def component_probabilities(self, x: Any) -> Tensor:
         """(..., components): each row's posterior over a mixture's components. The rows may have gaps."""
-        model, (x, has_gaps) = self.factorisation, self.rows(x)
-        if has_gaps or model.log_weights is None:
+        model, (x, has_missing) = self.factorisation, self.rows(x)
+        if has_missing or model.log_weights is None:
             query = self.condition(x).query
             joint = model.loc.new_zeros(1, query.shape.numel()) if model.log_weights is None else query.log_joint()
             return joint.T.softmax(1).view(*query.shape, len(joint))

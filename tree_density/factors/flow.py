@@ -7,10 +7,10 @@ from torch import Tensor
 
 from .base import Batch, Given, Shape
 from .gaussian import LinearGaussian
+from .marginal_transform import Curve, MarginalTransform, choose, identity
 from .mixture import Mixture
 from .neural import NetworkFactor
-from .warp import Curve, Warp, choose, identity
-from .warp_fitting import fit_warp
+from .transform_fitting import fit_transform
 
 # The starting mixture is a standard normal to within 1e-4 nats. Its components differ, so that they can
 # move apart, and the last is wide and rare, so that no outlier is too surprising.
@@ -34,7 +34,7 @@ class Flow(NetworkFactor):
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape, outputs=3 * len(_LOCS), linear_outputs=1)
         self.trend = LinearGaussian(shape, fixed=True)
-        self.warp = Warp(shape.nodes)
+        self.warp = MarginalTransform(shape.nodes)
         self.copula = LinearGaussian(shape, fixed=True)
         origin = [*map(math.log, _WEIGHTS), *_LOCS, *map(math.log, _SCALES)]
         with torch.no_grad():
@@ -80,7 +80,7 @@ class Flow(NetworkFactor):
         exact = self.trend.is_exact
         residual, log_slope = self.trend.residual(value, given)
         options = torch.stack([residual, value])
-        curves, optimism = fit_warp(options)
+        curves, optimism = fit_transform(options)
         curves = choose(exact.expand(2, -1), identity(optimism), curves)
         scores, log_slopes = curves.scores(options)
         log_slopes[0] += log_slope

@@ -7,7 +7,7 @@ from torch.distributions import Normal
 from .base import Batch, Factor, Given, Shape
 from .gaussian import LinearGaussian, normal_log_prob
 from .layers import Linear, Network, soft_clamp
-from .warp import Warp
+from .marginal_transform import MarginalTransform
 
 
 class NetworkFactor(Factor):
@@ -19,7 +19,7 @@ class NetworkFactor(Factor):
     def __init__(self, shape: Shape, outputs: int, linear_outputs: int) -> None:
         super().__init__(shape)
         self.slots = shape.inputs - shape.context_size
-        self.parent_warp = Warp(shape.nodes, self.slots)
+        self.parent_warp = MarginalTransform(shape.nodes, self.slots)
         self.network = Network(shape, outputs)
         self.linear = Linear.of(shape, linear_outputs)
 

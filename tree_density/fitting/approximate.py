@@ -9,9 +9,9 @@ from torch.distributions import Distribution
 from ..data.reading import read_rows
 from ..data.rows import Rows
 from ..distributions.divergence import as_distribution, exact_form, levels_of
-from ..distributions.gaussian_form import GaussianForm
-from ..distributions.table_form import TableForm
 from ..distributions.tree import TreeDistribution
+from ..evaluation.gaussian_form import GaussianForm
+from ..evaluation.table_form import TableForm
 from ..factors.base import Factor
 from ..information.pairs import Penalty
 from ..models.density import TreeDensity

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..distributions.factorisation import Term
+from ..evaluation.factorisation import Term
 from ..factors.base import Batch, Given
 
 _FEWEST_ROWS, _LEAST_SHARE = 20, 0.2

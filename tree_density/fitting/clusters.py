@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..data.rows import Rows
-from ..distributions.factorisation import Factorisation
+from ..evaluation.factorisation import Factorisation
 from ..factors.gaussian import LinearGaussian
 from ..inference.states import draw_states
 from ..information.counts import Indicators

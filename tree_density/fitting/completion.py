@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ..data.rows import Rows
-from ..distributions.engines.elimination import EliminationEngine
-from ..distributions.engines.gibbs import Gibbs
-from ..distributions.engines.importance import ImportanceEngine
-from ..distributions.factorisation import Factorisation
-from ..distributions.query import Query
+from ..evaluation.factorisation import Factorisation
+from ..queries.elimination import EliminationEngine
+from ..queries.gibbs import Gibbs
+from ..queries.importance import ImportanceEngine
+from ..queries.query import Query
 from ..tensors import per_chunk, spans
 
 _SWEEPS = 2  # before the first that is kept
@@ -55,7 +55,7 @@ def from_model(model: Factorisation, rows: Rows, earlier: Rows, copies: int) -> 
 def _chain(model: Factorisation, rows: Rows, start: Tensor, copies: int) -> Tensor:
     """(copies, rows, variables): the last states of each row's chain."""
     gaps = rows.values.isnan()
-    gibbs = Gibbs(model, np.flatnonzero(rows.summary.has_gaps))
+    gibbs = Gibbs(model, np.flatnonzero(rows.summary.has_missing))
     state, context, draws = model.columns(start)[:-1], model.context_columns(rows.context), []
     context = gibbs.labelled(state, context)
     for sweep in range(_SWEEPS + copies):

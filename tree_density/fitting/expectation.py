@@ -8,14 +8,14 @@ import torch
 from torch.nn.functional import pad
 
 from ..data.rows import Rows
-from ..distributions.engines.base import Engine, Evidence
-from ..distributions.engines.gaussian import GaussianEngine
-from ..distributions.factorisation import Factorisation
-from ..distributions.query import Query
+from ..evaluation.factorisation import Factorisation
 from ..factors.base import Batch
 from ..factors.gaussian import LinearGaussian
 from ..factors.regression import moments
 from ..factors.table import Table
+from ..queries.base import Engine, Evidence
+from ..queries.gaussian import GaussianEngine
+from ..queries.query import Query
 from ..tensors import index, per_chunk
 
 _MAX_ROUNDS = 300
@@ -52,7 +52,7 @@ def _table_step(model: Factorisation, rows: Rows, smoothing: float | None) -> fl
             for count, part in zip(counts, torch.autograd.grad(score, [own.logits for own in free]), strict=True):
                 count += part
         total += score.detach()
-    rows.team.add(total, *counts)
+    rows.processes.add(total, *counts)
     for table, count in zip(tables, counts, strict=True):
         table.set_counts(count.clamp_(min=0), smoothing)
     return float(total)
@@ -73,7 +73,7 @@ def _gaussian_step(model: Factorisation, rows: Rows, smoothing: float | None) ->
             members, places = (index([*range(first, first + term.slots), -1], rows.device) for first in (0, 1))
             own[:, places[:, None], places] += covariance[term.nodes][:, members[:, None], members]
             sums[number] += own
-    rows.team.add(total, *sums)
+    rows.processes.add(total, *sums)
     for term, moments_ in zip(model.terms, sums, strict=True):
         term.factor.solve_moments(moments_, smoothing)  # type: ignore[operator]
     return float(total)

@@ -9,14 +9,14 @@ import torch
 from torch.nn.functional import pad
 
 from ..data.rows import Rows
-from ..distributions.factorisation import Factorisation, Term
+from ..evaluation.factorisation import Factorisation, Term
 from ..factors.base import SMALLEST_SCALE, Batch, Factor
 from ..factors.gaussian import LinearGaussian
+from ..factors.marginal_transform import Curve
 from ..factors.neural import NetworkFactor
 from ..factors.regression import regress
 from ..factors.table import Table
-from ..factors.warp import Curve
-from ..factors.warp_fitting import fit_warp
+from ..factors.transform_fitting import fit_transform
 from ..information.counts import PairCounts
 from ..information.pairs import Estimator
 from ..models.density import TreeDensity
@@ -97,7 +97,7 @@ def fit_factors(
                 factor.set_counts(_pair_tables(counts, rows, term, factor), recipe.smoothing)
             elif type(factor) is Table or type(factor) is LinearGaussian:
                 needed = needed_cells(term, _is_present(rows)) if recipe.skips_imputed else None
-                factor.solve(_Batches(view, term, rows, needed), recipe.smoothing, rows.team.add)
+                factor.solve(_Batches(view, term, rows, needed), recipe.smoothing, rows.processes.add)
             else:
                 trained.append(term)
         if trained:
@@ -158,17 +158,17 @@ def _start_and_train(
         for term in whole.split([block.stop - block.start for block in blocks]):
             tasks.append(_started(term, steps, sample, recipe.skips_imputed))
     tasks = [task for task in tasks if list(task.term.factor.parameters())]
-    team, rows = rows.team, rows.resident
+    processes, rows = rows.processes, rows.resident
     if (validation is None and min(rows.count, len(rows) * 10) < _FEWEST_TO_TRAIN) or recipe.training.max_steps == 0:
         return []
     if validation is None:
         rows, validation = hold_out(rows, torch.Generator(rows.device).manual_seed(recipe.seed))
     count = rows.count
-    if team.size > 1:  # every rank starts from the same state, and then trains on its own part of the rows
+    if processes.size > 1:  # every rank starts from the same state, and then trains on its own part of the rows
         for tensor in (own for term in terms for own in term.factor.tensors().values() if own.is_floating_point()):
-            team.add(tensor.mul_(team.rank == 0))
+            processes.add(tensor.mul_(processes.rank == 0))
         rows = rows[rows.row_weights > 0]
-        rows = rows[team.rank % len(rows) :: team.size]
+        rows = rows[processes.rank % len(rows) :: processes.size]
     cumulative = None if rows.weights is None else rows.weights.cumsum(0)
 
     def draw(size: int) -> Columns:
@@ -180,7 +180,9 @@ def _start_and_train(
         return _columns(view, rows[points.long() if cumulative is None else torch.searchsorted(cumulative, points)])
 
     held_out = _columns(view, validation.sample(2 * MAX_HELD_OUT))
-    return train(tasks, Source(draw, count, recipe.source is not None, team), held_out, recipe.training, recipe.began)
+    return train(
+        tasks, Source(draw, count, recipe.source is not None, processes), held_out, recipe.training, recipe.began
+    )
 
 
 def _column_warps(terms: list[Term], columns: torch.Tensor, steps: torch.Tensor) -> Curve | None:
@@ -188,7 +190,7 @@ def _column_warps(terms: list[Term], columns: torch.Tensor, steps: torch.Tensor)
     if not any(term.slots and isinstance(term.factor, NetworkFactor) for term in terms):
         return None
     blocks = (columns + steps[:, None] * (torch.rand_like(columns) - 0.5)).split(per_chunk(4096, steps.device))
-    return Curve(*map(torch.cat, zip(*(fit_warp(block)[0] for block in blocks), strict=True)))
+    return Curve(*map(torch.cat, zip(*(fit_transform(block)[0] for block in blocks), strict=True)))
 
 
 def _started(term: Term, steps: torch.Tensor, sample: Columns, skips_imputed: bool) -> Task:

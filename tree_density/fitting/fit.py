@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import torch
 
+from ..data.processes import ProcessGroup
 from ..data.reading import read_rows
-from ..data.team import Team
 from ..factors.base import Factor
 from ..information.pairs import Penalty, charge_for
 from ..models.density import TreeDensity, checked_components, rebuild
@@ -90,14 +90,16 @@ def fit(
         raise ValueError(f'components must be a whole number or "auto", not {components!r}')
     if discrete_factor not in ("auto", "table", "logistic"):
         raise ValueError(f'discrete_factor must be "auto", "table" or "logistic", not {discrete_factor!r}')
-    rows, held_out = read_rows(x, discrete, weights, context, validation, device, team := Team.of(distributed, device))
+    rows, held_out = read_rows(
+        x, discrete, weights, context, validation, device, processes := ProcessGroup.of(distributed, device)
+    )
     structure = None if structure is None else as_structure(structure, len(rows.schema))
     request = Request(structure, max_parents, penalty, constraints, components, discrete_factor)
     with own_precision(rows.device):
         model = fit_request(rows, held_out, recipe, request)
-    if team.size > 1:
+    if processes.size > 1:
         state = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
-        model = rebuild(*team.first((model.description(), state)), recipe.family).to(rows.device)
+        model = rebuild(*processes.first((model.description(), state)), recipe.family).to(rows.device)
     return model
 
 
@@ -158,7 +160,7 @@ def trade_off(
         least = constraints.smallest(rows.schema, max(limits, default=0)).max_parents
         limits = [limit for limit in limits if limit >= least]
     with own_precision(rows.device):
-        rows = completed(rows, recipe) if rows.has_gaps else rows
+        rows = completed(rows, recipe) if rows.has_missing else rows
         return [point for point, _ in curve(*split(rows, held_out, seed), limits, recipe, penalty, constraints)]
 
 

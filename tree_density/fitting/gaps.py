@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ..data.rows import Rows
-from ..distributions.table_form import holds_only_tables
+from ..evaluation.table_form import holds_only_tables
 from ..information.counts import PairCounts
 from ..information.pairs import cautious_gains, charge_for
 from ..models.density import TreeDensity
@@ -33,33 +33,38 @@ def fit_model(
     With gaps, each node is first fitted where its family is present. EM then brings in every other row:
     exactly for tables and linear Gaussians, and otherwise on draws of the gaps.
     """
-    if not rows.has_gaps:
-        validation = completed(validation, recipe, rows.resident) if validation and validation.has_gaps else validation
+    if not rows.has_missing:
+        validation = (
+            completed(validation, recipe, rows.resident) if validation and validation.has_missing else validation
+        )
         return fit_factors(structure, rows, validation, recipe, counts)
     whole, rows = rows, rows.resident
     with seeded(recipe.seed, rows.device):
         if filled is None:
-            is_network = rows.has_gaps and structure.max_parents > 1
+            is_network = rows.has_missing and structure.max_parents > 1
             filled = completed(rows, recipe) if is_network else from_own_columns(rows, rows)
         held_out = validation and from_own_columns(validation, rows)
         model = fit_factors(structure, filled, held_out, _first_round(recipe, rows))
         view = model.factorisation()
-        if (view.is_linear or holds_only_tables(view)) and (not rows.has_gaps or direct_query(view, rows)):
+        if (view.is_linear or holds_only_tables(view)) and (not rows.has_missing or direct_query(view, rows)):
             maximise(view, whole, recipe.smoothing)
             return model
         if not (structure.edges or has_few_gaps(rows)):  # the cells present are all that there is to know
             return model
         copies = max(1, min(_COPIES, _COPIED_CELLS // rows.values.numel()))
         for _ in range(_MAX_ROUNDS):
-            filled = from_model(view, rows, filled, copies) if rows.has_gaps else filled
+            filled = from_model(view, rows, filled, copies) if rows.has_missing else filled
             if validation is not None and held_out is not None:
-                held_out = from_model(view, validation, held_out, 1) if validation.has_gaps else validation
+                held_out = from_model(view, validation, held_out, 1) if validation.has_missing else validation
             model = fit_factors(structure, filled, held_out, recipe)
             if has_few_gaps(rows):
                 break
             sample, earlier, view = filled.sample(8192), view, model.factorisation()
             before, after = (own.log_prob(sample.values, sample.context) for own in (earlier, view))
-            if not (after - before).clamp(-20, 20).mean() > _PROGRESS * rows.summary.has_gaps.sum() or recipe.is_late:
+            if (
+                not (after - before).clamp(-20, 20).mean() > _PROGRESS * rows.summary.has_missing.sum()
+                or recipe.is_late
+            ):
                 break
     return model
 
@@ -76,7 +81,7 @@ def completed(rows: Rows, recipe: Recipe, training: Rows | None = None) -> Rows:
 
 def has_few_gaps(rows: Rows) -> bool:
     """Whether so few cells of any column are missing that rough draws of them cannot move the fit."""
-    return not rows.has_gaps or bool(rows.values.isnan().sum(0).max() < _FEW * len(rows))
+    return not rows.has_missing or bool(rows.values.isnan().sum(0).max() < _FEW * len(rows))
 
 
 def _first_round(recipe: Recipe, rows: Rows) -> Recipe:

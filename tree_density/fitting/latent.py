@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from ..data.rows import Rows
-from ..distributions.factorisation import Factorisation
+from ..evaluation.factorisation import Factorisation
 from ..factors.base import Batch, Given
 from ..factors.logistic import Logistic, log_prob_of
 from ..inference.states import draw_states

@@ -40,11 +40,11 @@ def learn(
     def search(own: Rows) -> Learned:
         limit, start = max_parents, None
         if limit == "auto":
-            limit, start = rows.team.first(choose_max_parents(own, validation, recipe, penalty, constraints))
+            limit, start = rows.processes.first(choose_max_parents(own, validation, recipe, penalty, constraints))
         problem, counts = pose(own, recipe, penalty, constraints)
-        return Learned(rows.team.first(problem.solve(limit, recipe.seed, start)), counts)
+        return Learned(rows.processes.first(problem.solve(limit, recipe.seed, start)), counts)
 
-    if not rows.has_gaps or (max_parents in (0, 1) and (constraints is None or constraints.is_local)):
+    if not rows.has_missing or (max_parents in (0, 1) and (constraints is None or constraints.is_local)):
         return search(rows)
     # Structural EM: few rows hold a whole large family, so its information is read from completed rows.
     # A tree's draws hide part of what a tree lacks, and each network's draws then show more of it.
@@ -52,7 +52,7 @@ def learn(
     structure = search(filled).structure
     quick = replace(recipe.untrained, skips_imputed=True)
     for _ in range(_SEARCHES - 1):
-        if structure.max_parents <= 1 or has_few_gaps(rows.resident) or rows.team.first(recipe.is_late):
+        if structure.max_parents <= 1 or has_few_gaps(rows.resident) or rows.processes.first(recipe.is_late):
             break
         with seeded(recipe.seed, rows.device):
             redrawn = from_model(fit_factors(structure, filled, None, quick).factorisation(), rows.resident, filled, 1)

@@ -47,7 +47,7 @@ def wants_logistic(model: TreeDensity, rows: Rows, request: Request) -> bool:
     if request.structure is not None:
         return any(np.prod(levels[list(own)], dtype=float) > rows.count / 20 for _, own in crowded)
     crowded = [(node, own) for node, own in crowded if max_parents == "auto" or len(own) < max_parents]
-    if not crowded or levels.max() > 2 or rows.has_gaps:
+    if not crowded or levels.max() > 2 or rows.has_missing:
         return False
     scorer = GaussianScorer(_correlation(PairCounts.of(rows)))
     information = scorer(crowded, np.tile(np.arange(len(levels) + 1), (len(crowded), 1)))[0]

@@ -32,9 +32,9 @@ def fit_mixture(rows: Rows, validation: Rows | None, recipe: Recipe, request: Re
 
 
 def without_gaps(rows: Rows, validation: Rows | None, recipe: Recipe) -> tuple[Rows, Rows | None]:
-    if validation is not None and validation.has_gaps:
+    if validation is not None and validation.has_missing:
         validation = completed(validation, recipe, rows)
-    return completed(rows, recipe) if rows.has_gaps else rows, validation
+    return completed(rows, recipe) if rows.has_missing else rows, validation
 
 
 def structure_given(rows: Rows, labelled: Rows, recipe: Recipe, request: Request) -> Structure:
@@ -51,9 +51,9 @@ def polished(model: TreeDensity, rows: Rows, filled: Rows, validation: Rows | No
     """EM from `model`, with the gaps drawn afresh in each round, and with training in the last."""
     is_solved = not len(rows.schema.continuous) or (recipe.family is LinearGaussian and not len(rows.schema.discrete))
     is_solved &= recipe.discrete_factor == "table" and (rows.context is None or not len(rows.schema.discrete))
-    rounds = 6 if rows.has_gaps and is_solved else 1 if is_solved else 2
+    rounds = 6 if rows.has_missing and is_solved else 1 if is_solved else 2
     for number in range(rounds):
-        if rows.has_gaps and (number + 1 == rounds or not has_few_gaps(rows)):
+        if rows.has_missing and (number + 1 == rounds or not has_few_gaps(rows)):
             filled = from_model(model.factorisation(), rows, filled, 1)
         if is_solved:
             model = climb(model, filled, recipe, 30 // rounds)[0]
@@ -69,7 +69,7 @@ def polished(model: TreeDensity, rows: Rows, filled: Rows, validation: Rows | No
 
 def decoded(rows: Rows, filled: Rows, validation: Rows | None, recipe: Recipe, request: Request) -> TreeDensity:
     """Logistic factors, and for a mixture a decoder. With gaps, a second fit sees the first one's draws."""
-    for number in range(1 + rows.has_gaps):
+    for number in range(1 + rows.has_missing):
         structure = request.structure
         if structure is None and request.max_parents == 1 and request.components != 1:
             # The one edge of a node should go to what the components leave unexplained.
@@ -79,7 +79,7 @@ def decoded(rows: Rows, filled: Rows, validation: Rows | None, recipe: Recipe, r
         elif structure is None:
             structure = logistic_structure(filled, recipe, request)
         model = fit_logistic(structure, filled, validation, recipe, request.components)
-        if number or not rows.has_gaps or recipe.is_late:
+        if number or not rows.has_missing or recipe.is_late:
             break
         filled = from_model(model.factorisation(), rows, filled, 1)
     return model

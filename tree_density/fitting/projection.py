@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ..distributions.divergence import dtype_of
-from ..distributions.factorisation import Factorisation
-from ..distributions.gaussian_form import GaussianForm
-from ..distributions.table_form import TableForm, holds_only_tables
+from ..evaluation.factorisation import Factorisation
+from ..evaluation.gaussian_form import GaussianForm
+from ..evaluation.table_form import TableForm, holds_only_tables
 from ..factors.gaussian import LinearGaussian
 from ..information.families import Scorer
 from ..information.gaussian import gaussian_information

@@ -90,7 +90,7 @@ def report(model: TreeDensity, x: Any = None, *, context: Any = None, weights: A
                 drawn if x is None else x, model.discrete, weights, context if f.batch_shape else None, device=device
             )[0]
             recipe = make_recipe(model.family, "none", None, None, 0)
-            rows = completed(rows, recipe) if rows.has_gaps else rows
+            rows = completed(rows, recipe) if rows.has_missing else rows
             scorer = pose(rows, recipe, "none", None)[0].make_scorer()
             if x is not None and model.components == 1:
                 rows = rows if f.context is None else replace(rows, context=f.context.expand(len(rows), -1))

@@ -55,7 +55,7 @@ def curve(
     """A point for each of the increasing `limits`, with its score on each held-out row."""
     problem, counts = pose(rows, recipe, penalty, constraints)
     validation, previous, scores = validation.sample(1 << 16), None, None
-    validation = completed(validation, recipe, rows) if validation.has_gaps else validation
+    validation = completed(validation, recipe, rows) if validation.has_missing else validation
     for limit in limits:
         structure = problem.solve(limit, recipe.seed, previous if previous and previous.max_parents > 1 else None)
         if scores is None or structure != previous:

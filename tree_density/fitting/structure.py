@@ -31,7 +31,7 @@ def pose(
     """The problem, given a mixture's `labels` if any, and the discrete pairs' counts if factors can reuse them."""
     schema, is_linear = rows.schema, recipe.family is LinearGaussian
     rows = rows if rows.context is None else rows.resident
-    is_plain, plain = labels is None and rows.context is None and not rows.has_gaps, rows
+    is_plain, plain = labels is None and rows.context is None and not rows.has_missing, rows
     if labels is None:
         labels = _classes(rows)
         if rows.context is not None and (labels is None or len(schema.continuous)):

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ..data.team import Team
-from ..distributions.factorisation import Term
+from ..data.processes import ProcessGroup
+from ..evaluation.factorisation import Term
 from ..factors.base import Given
 from ..tensors import per_chunk, whole_number
 from .availability import usable_rows
@@ -105,7 +105,7 @@ class Source(NamedTuple):
     """How many rows it is worth."""
     is_endless: bool
     """Whether every draw is new."""
-    team: Team
+    processes: ProcessGroup
     """The processes whose gradients are averaged. Each takes its share of a batch."""
 
 
@@ -115,11 +115,11 @@ def train(tasks: list[Task], source: Source, held_out: Columns, options: Trainin
     batch_size = min(count, options.batch_size or (128 if count < 2000 else 256 if count < 30_000 else 512))
     max_steps = int(min(5000, 500 + count / 8)) if options.max_steps is None else options.max_steps
     deadline = began + (math.inf if options.max_seconds is None else options.max_seconds)
-    team, batch_size = source.team, -(-batch_size // source.team.size)
-    if not max_steps or team.first(time.monotonic() >= deadline):
+    processes, batch_size = source.processes, -(-batch_size // source.processes.size)
+    if not max_steps or processes.first(time.monotonic() >= deadline):
         return []
     gains = []
-    learners = active = [_Learner(task, held_out, options.learning_rate or 0.01, team) for task in tasks]
+    learners = active = [_Learner(task, held_out, options.learning_rate or 0.01, processes) for task in tasks]
     # Rows are prepared in pools. One that holds every row serves until its noise should be renewed.
     width = sum(part[..., 0].numel() for learner in learners for part in learner.held_out)
     pool = max(batch_size, min(count, _POOL_CELLS // width, _POOL_STEPS * batch_size, max_steps * batch_size))
@@ -136,7 +136,9 @@ def train(tasks: list[Task], source: Source, held_out: Columns, options: Trainin
                 learner.step(batches[place])
             bar.update()
             is_due = (step + 1) % _CHECK_EVERY == 0
-            last = step + 1 == max_steps or ((is_due or team.size == 1) and team.first(time.monotonic() >= deadline))
+            last = step + 1 == max_steps or (
+                (is_due or processes.size == 1) and processes.first(time.monotonic() >= deadline)
+            )
             if last or is_due:
                 active = [learner for learner in active if learner.check()]
                 gains.append((step + 1, sum(learner.gain for learner in learners)))
@@ -176,8 +178,8 @@ class Adam:
 class _Learner:
     """Adam on one (nodes, parameters) matrix, so that everything done per node is one operation."""
 
-    def __init__(self, task: Task, held_out: Columns, learning_rate: float, team: Team) -> None:
-        self.task, self.team = task, team
+    def __init__(self, task: Task, held_out: Columns, learning_rate: float, processes: ProcessGroup) -> None:
+        self.task, self.processes = task, processes
         self.parameters = dict(task.term.factor.named_parameters())
         self.start = torch.cat([tensor.detach().reshape(len(tensor), -1) for tensor in self.parameters.values()], 1)
         self.held_out = self.pool = task.prepare(held_out)
@@ -210,17 +212,17 @@ class _Learner:
         step = per_chunk(len(matrix) * factor.cost, matrix.device, least=256)
         chunks = zip(*(part.split(step, -1) for part in self.held_out[:-1]), strict=True)
         scores = torch.cat([factor.prepared_log_prob(*chunk) for chunk in chunks], 1)
-        self.team.add(scores)  # so that every rank decides alike
-        return scores / self.team.size
+        self.processes.add(scores)  # so that every rank decides alike
+        return scores / self.processes.size
 
     def step(self, rows: Tensor) -> None:
         *batch, counts = [part.gather(-1, rows.expand(*part.shape[:-1], -1)) for part in self.pool]
         with torch.enable_grad():
             current = self.adam.current.detach().requires_grad_()
             scores = self.task.term.factor.view(self._unpack(current)).prepared_log_prob(*batch)
-            (gradient,) = torch.autograd.grad(scores, current, counts / (len(rows) * self.team.size))
+            (gradient,) = torch.autograd.grad(scores, current, counts / (len(rows) * self.processes.size))
         # One outlier's gradient would swamp Adam's memory for hundreds of steps.
-        self.team.add(gradient.nan_to_num_(0, 0, 0))
+        self.processes.add(gradient.nan_to_num_(0, 0, 0))
         gradient *= (5 / gradient.norm(dim=1, keepdim=True)).clamp(max=1)
         self.adam.step(gradient, self.rate)
 

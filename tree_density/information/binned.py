@@ -38,13 +38,13 @@ def binned_gains(rows: Rows, charge: float) -> Tensor:
     # Few bins find weak, smooth links; many find sharp ones. Wide data gets fewer, to bound the work.
     finest = int(np.clip(min(1.5 * len(sample) ** (1 / 3), 12_000 / size), 3, 32))
     gains, price = scores.new_empty(size, len(rows.schema), dtype=rows.dtype), charge * rows.count
-    if rows.has_gaps:  # each pair has its own rows, on which the scores are no longer standardised
+    if rows.has_missing:  # each pair has its own rows, on which the scores are no longer standardised
         correlations, overlaps = pairwise_correlation(Rows(scores, Schema((0,) * size), rows.dtype))
         spread = scores.square().nanmean(0).nan_to_num(0).sqrt()  # but ties still hide part of their variance
         correlations *= spread.outer(spread)
     for strip in spans(size, max(256, _STRIP_CELLS // (len(rows.schema) * (finest - 1) ** 2))):
         rest, height = slice(strip.start, None), strip.stop - strip.start
-        if rows.has_gaps:
+        if rows.has_missing:
             correlation, overlap = correlations[strip, rest], overlaps[strip, rest]
         else:
             correlation, overlap = (
@@ -54,7 +54,9 @@ def binned_gains(rows: Rows, charge: float) -> Tensor:
         linear = gaussian_information(correlation).to(rows.dtype)
         own = pad(linear - (max(price, 0.5) / overlap).to(linear), (0, len(rows.schema) - size))
         for bins in sorted({min(4, finest), finest}):
-            information, trace, square, count = _soft_information(levels[:, rest], height, sample, bins, rows.has_gaps)
+            information, trace, square, count = _soft_information(
+                levels[:, rest], height, sample, bins, rows.has_missing
+            )
             freedom = trace[:height, None] * trace
             chance = (freedom + 2 * (2 * square[:height, None] * square).sqrt()) / 2
             information -= torch.maximum(chance, price * freedom) / count
@@ -71,10 +73,10 @@ def _soft_bins(levels: Tensor, bins: int) -> Tensor:
 
 
 def _soft_information(
-    levels: Tensor, height: int, sample: Rows, bins: int, has_gaps: bool
+    levels: Tensor, height: int, sample: Rows, bins: int, has_missing: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | float]:
     """The soft tables' information for the first `height` columns, the size of chance fluctuations, and the rows."""
-    size, discrete, kind = levels.shape[1], sample.schema.discrete, GappyCounts if has_gaps else PairCounts
+    size, discrete, kind = levels.shape[1], sample.schema.discrete, GappyCounts if has_missing else PairCounts
     codes = Indicators(sample.schema.array[discrete] + kind.extra_levels, levels.device)
     indicators = Indicators(np.concatenate([np.full(size, bins + kind.extra_levels), codes.levels]), levels.device)
     joint = levels.new_zeros(int(indicators.bounds[height]), indicators.width)
@@ -82,7 +84,7 @@ def _soft_information(
     own = levels.new_zeros(size, bins, bins)
     for span in spans(len(sample), per_chunk(indicators.width, levels.device, least=1024)):
         shares = _soft_bins(levels[span], bins)
-        if has_gaps:
+        if has_missing:
             shares.nan_to_num_(0)
         own.baddbmm_(shares.permute(1, 2, 0), shares.transpose(0, 1))
         features = shares[..., 1 - kind.extra_levels :].flatten(1)

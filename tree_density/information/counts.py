@@ -77,7 +77,7 @@ class PairCounts:
             joint = rows.weights.new_zeros(width, width)
             for chunk in rows.chunks(per_chunk(width, rows.device, least=1024)):
                 add_products(joint, indicators.encode(cls.codes(chunk.columns(columns)), torch.float64), chunk.weights)
-        rows.team.add(joint)
+        rows.processes.add(joint)
         return cls(indicators, joint, joint.diagonal().double(), rows.count)
 
     @cached_property

@@ -33,7 +33,7 @@ def pairwise_correlation(rows: Rows) -> tuple[Tensor, Tensor]:
         add_products(products, z, chunk.weights)
         sums.addmm_(z.T, weighted)
         squares.addmm_(z.square_().T, weighted)
-    rows.team.add(count, sums, squares, products)
+    rows.processes.add(count, sums, squares, products)
     count, products = mirrored(count), mirrored(products)
     scatter = squares - sums.square() / count.clamp_(min=1e-3)
     scatter = scatter.where((scatter > 1e-12 * squares) & (count > 2), torch.inf)
@@ -65,7 +65,7 @@ class Moments:
                 powers = torch.cat([weighted, weighted.double() * z], 1)
                 self.by_level.addmm_(powers.T, indicators.encode(chunk.columns(discrete), torch.float64))
                 self.squares += powers[:, size:].sum(0)
-        rows.team.add(self.products, self.sums, self.by_level, self.squares)
+        rows.processes.add(self.products, self.sums, self.by_level, self.squares)
         self.mean = self.sums / self.count
         self.variance = (self.products.diagonal() / self.count - self.mean.square()).clamp(min=0)
 

@@ -54,11 +54,11 @@ def charge_for(penalty: Penalty, count: float) -> float:
 def cautious_gains(rows: Rows, estimator: Estimator, charge: float) -> tuple[Tensor, PairCounts | None]:
     """`pair_gains`, less two standard errors of the extra doubt about a pair that few rows hold."""
     gains, counts = pair_gains(rows, estimator, charge)
-    if rows.has_gaps:
+    if rows.has_missing:
         overlap = torch.zeros_like(gains)
         for chunk in rows.chunks(per_chunk(len(gains), rows.device, least=1024)):
             add_products(overlap, (~chunk.values.isnan()).to(gains.dtype), chunk.weights)
-        rows.team.add(overlap)
+        rows.processes.add(overlap)
         overlap = (overlap.triu(1) + overlap.triu(1).T).sub_(3).clamp_(min=1e-6)
         # An estimate of I from N rows has a variance of about 2 I / (N - 3). Three rows say nothing at all.
         gains -= 2 * (2 * gains.clamp(min=0)).sqrt() * (overlap.rsqrt() - overlap.max().rsqrt())
@@ -75,20 +75,20 @@ def pair_gains(rows: Rows, estimator: Estimator, charge: float) -> tuple[Tensor,
             f"the discrete columns have {width:,} levels beyond their first, and the limit for counting "
             f"all pairs is {MAX_INDICATORS:,}; merge rare levels, drop columns, or pass structure="
         )
-    if rows.has_gaps and len(rows.schema) > MAX_WITH_GAPS:
+    if rows.has_missing and len(rows.schema) > MAX_WITH_GAPS:
         raise ValueError(
             f"there are {len(rows.schema):,} columns, and with gaps the limit for learning a structure is "
             f"{MAX_WITH_GAPS:,}; drop columns, or pass structure="
         )
     counts = None
     if len(discrete):
-        counts = (GappyCounts if rows.has_gaps else PairCounts).of(rows)
+        counts = (GappyCounts if rows.has_missing else PairCounts).of(rows)
         # float32 is twice as fast, and its error of 3e-7 nats is then small beside the charge.
         among_discrete = counts.information(rows.dtype, rows.dtype if charge > 1e-5 else torch.float64)
         freedom = counts.freedom.to(rows.dtype)
         if charge:
             freedom = freedom.clamp(min=1)  # so that rounding cannot give a constant column an edge
-            if rows.has_gaps:
+            if rows.has_missing:
                 among_discrete -= freedom.outer(freedom) * (charge * rows.count / counts.overlap())
             else:
                 among_discrete.addr_(freedom, freedom, alpha=-charge)
@@ -96,7 +96,7 @@ def pair_gains(rows: Rows, estimator: Estimator, charge: float) -> tuple[Tensor,
             return among_discrete, counts
     if estimator == "binned":
         upper = binned_gains(rows, charge)
-    elif rows.has_gaps:
+    elif rows.has_missing:
         correlation, overlap = pairwise_correlation(rows)
         upper = (gaussian_information(correlation) - charge * rows.count / overlap).fill_diagonal_(0).to(rows.dtype)
         if counts:

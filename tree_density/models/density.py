@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import io
-from ..distributions.factorisation import Factorisation
 from ..distributions.tree import TreeDistribution
+from ..evaluation.factorisation import Factorisation
 from ..factors.base import Factor
 from ..schema import Discrete, Schema
 from ..structure import Structure, as_structure

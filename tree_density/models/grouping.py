@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..distributions.factorisation import Term
-from ..distributions.layout import Layout
+from ..evaluation.factorisation import Term
+from ..evaluation.layout import Layout
 from ..factors.base import Factor, Shape
 from ..factors.flow import Flow
 from ..factors.gaussian import LinearGaussian

@@ -95,13 +95,13 @@ class TableModel:
         """The log-density of the cells that each row has. A level that training never saw counts as very rare."""
         _, arrays = self._frame(data, reading)
         values, log_jacobians, unknown = self.codec.encode(arrays)
-        has_gaps = values.sum(1).isnan().numpy()
-        with self._asking(int(has_gaps.sum()), 0) as f:
+        has_missing = values.sum(1).isnan().numpy()
+        with self._asking(int(has_missing.sum()), 0) as f:
             scores = log_jacobians
-            for rows in (~has_gaps, has_gaps) if has_gaps.any() else (slice(None),):
+            for rows in (~has_missing, has_missing) if has_missing.any() else (slice(None),):
                 scores[rows] += f.log_prob(values[rows]).cpu().numpy()
-            if self.codec.spiked and not has_gaps.all():
-                scores[~has_gaps] = self._over_spikes(f, [array.filter(~has_gaps) for array in arrays])
+            if self.codec.spiked and not has_missing.all():
+                scores[~has_missing] = self._over_spikes(f, [array.filter(~has_missing) for array in arrays])
         return scores + unknown * math.log(0.01 / self.rows)
 
     def _over_spikes(self, f: TreeDistribution, arrays: list[pa.Array]) -> np.ndarray:

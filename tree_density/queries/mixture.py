@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...inference.states import IMPOSSIBLE, draw_states
-from ...tensors import per_chunk, recomputed
-from ..factorisation import Factorisation
+from ..evaluation.factorisation import Factorisation
+from ..inference.states import IMPOSSIBLE, draw_states
+from ..tensors import per_chunk, recomputed
 from .base import Atoms, Engine, Evidence
 from .quadrature import QuadratureEngine
 

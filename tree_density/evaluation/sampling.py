@@ -80,8 +80,8 @@ def _level_rows(model: Factorisation) -> int:
     return per_chunk(max(widest, len(model) // 4), model.loc.device, 1 << 21, least=256)
 
 
-def _by_level(model: Factorisation, has_gaps: np.ndarray | None = None) -> Callable[..., Tensor]:
-    """With `has_gaps` for each variable, the sweep takes `fixed` values, and draws only where they are NaN."""
+def _by_level(model: Factorisation, has_missing: np.ndarray | None = None) -> Callable[..., Tensor]:
+    """With `has_missing` for each variable, the sweep takes `fixed` values, and draws only where they are NaN."""
     schedule, device = model.layout.schedule, model.loc.device
     runs = [
         term._replace(parents=index(links, device)).split(sizes)
@@ -91,7 +91,9 @@ def _by_level(model: Factorisation, has_gaps: np.ndarray | None = None) -> Calla
     position = index(schedule.position, device)
     sizes = [len(term.nodes) for terms in steps for term in terms]
     is_open: Any = (
-        [] if has_gaps is None else np.add.reduceat(has_gaps[schedule.position.argsort()], np.cumsum(sizes) - sizes)
+        []
+        if has_missing is None
+        else np.add.reduceat(has_missing[schedule.position.argsort()], np.cumsum(sizes) - sizes)
     )
 
     def sweep(count: int, noise: Tensor | None, context: Tensor | None, fixed: Tensor | None = None) -> Tensor:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..factorisation import Factorisation
+from ..evaluation.factorisation import Factorisation
 from .base import Engine, NeedsTolerance
 from .elimination import EliminationEngine
 from .gaussian import GaussianEngine

@@ -54,7 +54,7 @@ class Curve(NamedTuple):
         return centre + width * ((t - shift) / gain).sinh()
 
 
-class Warp(nn.Module):
+class MarginalTransform(nn.Module):
     """The buffers of a `Curve`, which starts as the identity (to within 1e-6 inside +-30)."""
 
     johnson: Tensor

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...factors.base import Factor, Given
-from ...inference.grids import Grids, interpolate
-from ...inference.states import IMPOSSIBLE, exp_or_zero
-from ...tensors import index, per_chunk, recomputed
-from ..factorisation import Factorisation, Term
+from ..evaluation.factorisation import Factorisation, Term
+from ..factors.base import Factor, Given
+from ..inference.grids import Grids, interpolate
+from ..inference.states import IMPOSSIBLE, exp_or_zero
+from ..tensors import index, per_chunk, recomputed
 
 BLUR = 0.6
 """The narrowest standard deviation that a grid resolves, in its own steps."""

@@ -9,11 +9,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ...inference.grids import Grids
-from ...inference.levels import Levels, depths_and_roots
-from ...inference.states import StateForest, exp_or_zero
-from ...tensors import index
-from ..factorisation import Factorisation
+from ..evaluation.factorisation import Factorisation
+from ..inference.grids import Grids
+from ..inference.levels import Levels, depths_and_roots
+from ..inference.states import StateForest, exp_or_zero
+from ..tensors import index
 from .base import Evidence
 from .cells import BLUR, CellFactors
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..factorisation import Factorisation
+from ..evaluation.factorisation import Factorisation
 
 
 class NeedsTolerance(NotImplementedError, ValueError):

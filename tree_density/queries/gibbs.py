@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...inference.states import IMPOSSIBLE, draw_states
-from ...tensors import index, spans
-from ..factorisation import Factorisation, Term
+from ..evaluation.factorisation import Factorisation, Term
+from ..inference.states import IMPOSSIBLE, draw_states
+from ..tensors import index, spans
 
 _WALKS = 2
 _SHORTEST_STEP = 3e-3

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...inference.states import IMPOSSIBLE, draw_states
-from ...tensors import per_chunk, recomputed
-from ..factorisation import Factorisation
-from ..sampling import complete
+from ..evaluation.factorisation import Factorisation
+from ..evaluation.sampling import complete
+from ..inference.states import IMPOSSIBLE, draw_states
+from ..tensors import per_chunk, recomputed
 from .base import Atoms, Engine, Evidence, NeedsTolerance, has_evidence_below
 from .gibbs import Gibbs
 

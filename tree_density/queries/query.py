@@ -7,13 +7,13 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ..evaluation.batches import batch_shape
+from ..evaluation.factorisation import Factorisation
 from ..inference.states import IMPOSSIBLE
 from ..tensors import index, per_chunk, recomputed, spans
-from .engines.base import Engine, Evidence
-from .engines.choice import choose_engine
-from .engines.importance import Tolerance
-from .factorisation import Factorisation
-from .transform import batch_shape
+from .base import Engine, Evidence
+from .choice import choose_engine
+from .importance import Tolerance
 
 
 class Query:

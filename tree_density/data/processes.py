@@ -14,13 +14,13 @@ _Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     """With no `group`, a process on its own."""
 
     group: Any = None
 
     @classmethod
-    def of(cls, wanted: Any, device: torch.device | str | None) -> "Team":
+    def of(cls, wanted: Any, device: torch.device | str | None) -> "ProcessGroup":
         """From `fit`'s `distributed=`. Under `torchrun`, it starts the default group if there is none."""
         if wanted is None or wanted is False:
             return cls()

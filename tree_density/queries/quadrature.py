@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...factors.warp_fitting import fit_warp
-from ...inference.grids import Grids, cell_edges, roughness
-from ...inference.states import StateForest, draw_states
-from ...tensors import seeded
-from ..factorisation import Factorisation
-from ..sampling import complete
+from ..evaluation.factorisation import Factorisation
+from ..evaluation.sampling import complete
+from ..factors.transform_fitting import fit_transform
+from ..inference.grids import Grids, cell_edges, roughness
+from ..inference.states import StateForest, draw_states
+from ..tensors import seeded
 from .base import Atoms, Engine, Evidence, has_evidence_below
 from .cells import CellFactors
-from .gap_trees import Gaps, Links, blur_error
+from .missing_trees import Gaps, Links, blur_error
 
 SIZES = (192, 160, 160, 160, 192, 256, 256, 384, 512, 768, 1024)
 """The points of the shared grids, and then of each refinement."""
@@ -89,7 +89,7 @@ class QuadratureEngine(Engine):
         steps = torch.linspace(-1, 1, self.size + 2, dtype=torch.float64, device=nodes.device)
         controls = (3.5 * steps + 3 * steps**3 + 45 * steps**31).repeat(len(distinct), 1)
         if (is_continuous := self.levels[distinct] == 0).any():
-            curve = fit_warp(self._pilot[0][distinct[is_continuous]].double().nan_to_num())[0]
+            curve = fit_transform(self._pilot[0][distinct[is_continuous]].double().nan_to_num())[0]
             controls[is_continuous] = curve.values(controls[is_continuous])
         return Grids.through(controls).with_codes(self.levels[distinct]).select(position)
 

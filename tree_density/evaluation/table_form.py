@@ -14,10 +14,10 @@ from torch.distributions import constraints
 
 from ..factors.table import Table
 from ..inference.marginals import TableForest
+from ..queries.base import Evidence
+from ..queries.tables import TableEngine
 from ..schema import Schema
 from ..tensors import index, per_chunk, spans
-from .engines.base import Evidence
-from .engines.tables import TableEngine
 from .factorisation import Factorisation
 from .support import RowSupport
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .warp import KNOTS, Curve, choose, identity, spline
+from .marginal_transform import KNOTS, Curve, choose, identity, spline
 
 _QUANTILES = 192
 _ROUNDS = 12
@@ -11,7 +11,7 @@ _JOHNSON_PRICE = 3.0  # nats, in total over the rows, that bending the Gaussian 
 _KNOT_PRICE = 5.0  # likewise for a knot; the best of all places gains about 3 by chance
 
 
-def fit_warp(columns: Tensor) -> tuple[Curve, Tensor]:
+def fit_transform(columns: Tensor) -> tuple[Curve, Tensor]:
     """Warps for the (..., rows) tensor `columns`, and about how many nats in total each overfits by."""
     shape, length = columns.shape[:-1], columns.shape[-1]
     if length < 20 or not columns.numel():

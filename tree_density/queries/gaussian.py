@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ...inference.gaussian import ForestPosterior, GaussianPosterior, NetworkPosterior
-from ...inference.levels import Levels
-from ...tensors import index
-from ..factorisation import Factorisation
-from ..gaussian_form import MAX_DENSE, Equations
+from ..evaluation.factorisation import Factorisation
+from ..evaluation.gaussian_form import MAX_DENSE, Equations
+from ..inference.gaussian import ForestPosterior, GaussianPosterior, NetworkPosterior
+from ..inference.levels import Levels
+from ..tensors import index
 from .base import Atoms, Engine, Evidence
 
 

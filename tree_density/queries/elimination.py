@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...inference.elimination import Elimination
-from ...inference.states import IMPOSSIBLE
-from ...tensors import index
-from ..factorisation import Factorisation
+from ..evaluation.factorisation import Factorisation
+from ..inference.elimination import Elimination
+from ..inference.states import IMPOSSIBLE
+from ..tensors import index
 from .base import Atoms, Engine, Evidence, NeedsTolerance
 
 BUDGET = 1 << 24

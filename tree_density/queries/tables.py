@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ...inference.levels import Levels
-from ...inference.states import IMPOSSIBLE, StateForest
-from ...tensors import index
-from ..factorisation import Factorisation
+from ..evaluation.factorisation import Factorisation
+from ..inference.levels import Levels
+from ..inference.states import IMPOSSIBLE, StateForest
+from ..tensors import index
 from .base import Atoms, Engine, Evidence
 
 

@@ -1,0 +1,1 @@
+"""The evaluation of a factorisation: scores, ancestral draws and closed forms."""
