@@ -11,7 +11,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .fitting.fit import fit
 from .fitting.training import Training
-from .tensors import seeded, whole_number
+from .randomness import seeded
+from .tensors import whole_number
 
 
 class TreeDensityEstimator(DensityMixin, BaseEstimator):
@@ -63,7 +64,7 @@ class TreeDensityEstimator(DensityMixin, BaseEstimator):
         x = torch.tensor(self._checked(X, reset=False).copy(), device=self.density_.loc.device)
         schema = self.density_.layout.schema
         is_unknown = ~schema.is_valid(x) & ~x.isnan()
-        with seeded(0, x.device):
+        with seeded(0):
             scores = self.density_().with_tolerance(self.tolerance).log_prob(x.masked_fill(is_unknown, math.nan))
         return (scores + is_unknown.sum(1) * math.log(0.01 / self.n_samples_fit_)).cpu().numpy()
 
@@ -73,7 +74,7 @@ class TreeDensityEstimator(DensityMixin, BaseEstimator):
 
     def sample(self, n_samples: int = 1, random_state: Any = None) -> np.ndarray:
         check_is_fitted(self)
-        with seeded(_seed(random_state), self.density_.loc.device):
+        with seeded(_seed(random_state)):
             return self.density_().sample((whole_number(n_samples, "n_samples"),)).cpu().numpy()
 
 

@@ -76,16 +76,3 @@ def own_precision(device: torch.device) -> Iterator[None]:
     """Work in the dtypes that we choose, and with ordinary tensors, whatever mode the caller is in."""
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
         yield
-
-
-@contextmanager
-def seeded(seed: int, device: torch.device | None) -> Iterator[None]:
-    """Seed the random streams of the CPU and of `device` (None: every GPU in use), and then restore them."""
-    if device is None:
-        gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
-    else:
-        gpus = [device.index] if device.type == "cuda" else []
-    with torch.random.fork_rng(gpus, device_type="cuda"):
-        for generator in torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus):
-            generator.manual_seed(seed)
-        yield

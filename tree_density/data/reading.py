@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..randomness import foreign_draws, seeded
 from ..schema import Discrete, Schema, infer_schema
-from ..tensors import as_tensor, seeded
+from ..tensors import as_tensor
 from .processes import ProcessGroup
 from .rows import Rows, joined
 from .sources import BATCH_CELLS, Part, gives_batches, is_sparse, source_of
@@ -87,7 +88,7 @@ def _batch(x: Any, weights: Any, context: Any, device: Device) -> Rows:
 
 def _checked_batches(source: Callable[[], Iterator[Part]], is_borrowed: bool) -> Iterator[Rows]:
     """Without rows of no weight, and joined where the source's are small. A borrowed batch may be overwritten."""
-    with seeded(0, None):  # a DataLoader draws from the global stream when it starts
+    with seeded(0), foreign_draws():  # a DataLoader draws from the global stream when it starts
         parts = source()
         first = list(itertools.islice(parts, 1))
     waiting, layout, cells = [], None, 0

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from ..randomness import foreign_draws
 from ..tensors import per_chunk, spans, whole_number
 
 Estimate = Tensor | tuple[Tensor, Tensor]
@@ -22,7 +23,8 @@ def expectation(
     values, log_densities = [], []
     for span in spans(count, step):
         shape = torch.Size([span.stop - span.start])
-        draws = g.rsample(shape) if g.has_rsample else g.sample(shape)
+        with foreign_draws():
+            draws = g.rsample(shape) if g.has_rsample else g.sample(shape)
         values.append(function(draws))
         if not g.has_rsample and torch.is_grad_enabled() and _has_density(g):
             log_densities.append(g.log_prob(draws))

@@ -11,6 +11,7 @@ from torch.distributions import constraints
 
 from ..inference.grids import cell_edges, interpolate
 from ..queries.query import Query
+from ..randomness import generator
 
 
 class Marginal(dist.TorchDistribution):
@@ -67,4 +68,8 @@ class Marginal(dist.TorchDistribution):
 
     @torch.no_grad()
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        return self.icdf(self.like.new_empty(self.shape(torch.Size(sample_shape)), dtype=torch.float64).uniform_())
+        return self.icdf(
+            self.like.new_empty(self.shape(torch.Size(sample_shape)), dtype=torch.float64).uniform_(
+                generator=generator(self.like.device)
+            )
+        )

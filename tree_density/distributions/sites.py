@@ -12,6 +12,7 @@ from torch.distributions import constraints
 
 from ..evaluation.factorisation import Factorisation, Term
 from ..factors.base import Given
+from ..randomness import normal
 
 
 def sample_sites(model: Factorisation, context: Tensor | None, names: Sequence[str] | None) -> Tensor:
@@ -66,6 +67,6 @@ class _Conditional(dist.TorchDistribution):
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         shape = self.shape(torch.Size(sample_shape))
-        noise = self.loc.new_empty(1, math.prod(shape)).normal_()
+        noise = normal(self.loc, 1, math.prod(shape))
         value = self.loc + self.scale * self.factor.from_noise(noise, self._given(shape)).view(shape)
         return torch.where(self.constant, self.loc, value)

@@ -21,6 +21,7 @@ from ..evaluation.sampling import draw
 from ..evaluation.support import RowSupport
 from ..queries.importance import Tolerance
 from ..queries.query import Query
+from ..randomness import normal
 from ..schema import Schema, Summary
 from ..structure import Structure
 from ..tensors import as_tensor, recomputed, whole_number
@@ -164,7 +165,7 @@ class TreeDistribution(dist.TorchDistribution):
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """Random rows that are differentiable in the parameters and the context."""
-        noise = self.factorisation.loc.new_empty(self.shape(torch.Size(sample_shape))).normal_()
+        noise = normal(self.factorisation.loc, *self.shape(torch.Size(sample_shape)))
         return self._with_constants(self.transform(noise))
 
     def _with_constants(self, rows: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from ..factors.base import Given
 from ..factors.gaussian import LinearGaussian
 from ..factors.table import Table
 from ..inference.contraction import lookup_sweep
+from ..randomness import normal
 from ..tensors import index, per_chunk, spans
 from .factorisation import Factorisation
 
@@ -124,7 +125,7 @@ def _affine(model: Factorisation, factor: LinearGaussian) -> Sweep:
     position = term.nodes[order].argsort()
 
     def sweep(count: int, noise: Tensor | None, context: Tensor | None) -> Tensor:
-        noise = slope.new_empty(size, count).normal_() if noise is None else noise.index_select(0, term.nodes)
+        noise = normal(slope, size, count) if noise is None else noise.index_select(0, term.nodes)
         no_parents = slope.new_zeros(size + 1, 1 if context is None else count)
         offset = factor.from_noise(noise, term.given(no_parents, context))
         return solve(slope, offset.index_select(0, order)).index_select(0, position)

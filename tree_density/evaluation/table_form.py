@@ -16,6 +16,7 @@ from ..factors.table import Table
 from ..inference.marginals import TableForest
 from ..queries.base import Evidence
 from ..queries.tables import TableEngine
+from ..randomness import generator
 from ..schema import Schema
 from ..tensors import index, per_chunk, spans
 from .factorisation import Factorisation
@@ -101,7 +102,7 @@ class JointTable(dist.TorchDistribution, TableForm):
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         cumulative = self.table.detach().flatten().cumsum(0)
-        points = cumulative.new_empty(tuple(sample_shape)).uniform_() * cumulative[-1]
+        points = cumulative.new_empty(tuple(sample_shape)).uniform_(generator=generator(self.device)) * cumulative[-1]
         return self.rows(torch.searchsorted(cumulative[:-1], points, right=True)).to(self.dtype)
 
     def log_prob(self, value: Tensor) -> Tensor:

@@ -3,12 +3,13 @@
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from ..randomness import foreign_draws, normal
 from ..tensors import per_chunk
 
 SMALLEST_SCALE = 1e-6
@@ -61,6 +62,13 @@ class Factor(nn.Module):
     cost = 32
     """About how many floats one node needs for one row. It sets the size of chunks."""
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A user's own factor names no generator when it draws, yet must follow the seed of a call."""
+        super().__init_subclass__(**options)
+        if not cls.__module__.startswith(f"{__package__}."):
+            for name in {"__init__", "start", "sample"} & vars(cls).keys():
+                setattr(cls, name, foreign_draws()(vars(cls)[name]))
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
 
@@ -99,7 +107,11 @@ class Factor(nn.Module):
 
     def sample(self, given: Given) -> Tensor:
         """A (nodes, rows) draw, which need not be differentiable."""
-        return self(given).expand(given.inputs.shape[::2]).sample()
+        conditional = self(given).expand(given.inputs.shape[::2])
+        if type(conditional) is torch.distributions.Normal:
+            return conditional.loc.detach() + conditional.scale.detach() * normal(conditional.loc)
+        with foreign_draws():
+            return conditional.sample()
 
     def from_noise(self, noise: Tensor, given: Given) -> Tensor:
         """Map standard normal noise to values: increasing in the noise, and differentiable."""

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
+from ..randomness import generator
 from .base import Given, Shape
 
 
@@ -73,7 +74,7 @@ class Linear(nn.Module):
     def randomise(self, weight: float, bias: float) -> "Linear":
         for tensor, scale in (self.weight, weight), (self.effects, weight), (self.bias, bias):
             if tensor is not None:
-                nn.init.normal_(tensor, std=scale)
+                nn.init.normal_(tensor, std=scale, generator=generator(tensor.device))
         return self
 
 

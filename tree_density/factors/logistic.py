@@ -6,6 +6,7 @@ from torch.distributions import Categorical
 from torch.nn.functional import pad, silu, softplus
 
 from ..inference.states import IMPOSSIBLE
+from ..randomness import generator
 from ..tensors import per_chunk, spans
 from .base import Batch, Factor, Given, Shape
 from .softmax import draw_category
@@ -44,11 +45,15 @@ class Logistic(Factor):
         width = steps.shape[1] + shape.inputs
         self.cost = 2 * width + 3 * (self.logits + hidden)
         self.register_buffer("centre", torch.zeros(shape.nodes, width, 1))
-        self.weight = nn.Parameter(pad(0.3 * torch.randn(shape.nodes, hidden, width), (0, 0, self.logits, 0)))
+        self.weight = nn.Parameter(
+            pad(0.3 * torch.randn(shape.nodes, hidden, width, generator=generator(None)), (0, 0, self.logits, 0))
+        )
         self.bias = nn.Parameter(torch.zeros(shape.nodes, self.logits + hidden, 1))
-        self.mix = nn.Parameter(1e-3 * torch.randn(shape.nodes, self.logits, hidden))
+        self.mix = nn.Parameter(1e-3 * torch.randn(shape.nodes, self.logits, hidden, generator=generator(None)))
         rows = int(parents.max()) if self.is_tabular and self.slots else 1
-        shifts = nn.Parameter(0.1 * torch.randn(shape.nodes, self.logits, rows, shape.components))
+        shifts = nn.Parameter(
+            0.1 * torch.randn(shape.nodes, self.logits, rows, shape.components, generator=generator(None))
+        )
         self.register_parameter("shifts", shifts if self.is_mixed else None)
 
     def features(self, given: Given) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.special import log_ndtr
 
+from ..randomness import normal
 from .gaussian import LOG_ROOT_TAU, normal_log_prob
 from .softmax import draw_category
 
@@ -26,7 +27,7 @@ class Mixture(NamedTuple):
     def sample(self) -> Tensor:
         component = draw_category(self.log_weight)
         loc, log_scale = self.loc.gather(1, component)[:, 0], self.log_scale.gather(1, component)[:, 0]
-        return loc + log_scale.exp() * torch.randn_like(loc)
+        return loc + log_scale.exp() * normal(loc)
 
     def to_noise(self, value: Tensor) -> Tensor:
         """The standard normal value with the same cumulative probability."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Categorical
 
+from ..randomness import uniform
 from .base import Batch, Given, Shape
 from .layers import soft_clamp
 from .neural import NetworkFactor
@@ -76,4 +77,4 @@ def draw_category(log_probabilities: Tensor) -> Tensor:
     """Draw (nodes, 1, rows) indices along the middle axis."""
     cumulative = log_probabilities.exp().cumsum(1)
     total = cumulative[:, -1:]
-    return (cumulative / total <= torch.rand_like(total)).sum(1, keepdim=True)
+    return (cumulative / total <= uniform(total)).sum(1, keepdim=True)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributions import Categorical
 from torch.nn.functional import embedding_bag, pad
 
+from ..randomness import uniform
 from ..tensors import per_chunk
 from .base import Batch, Factor, Given, Shape
 
@@ -74,11 +75,11 @@ class Table(Factor):
         size = self.logits.shape[2]
         cumulative = self.log_tables.exp().cumsum(2)
         cumulative = (cumulative / cumulative[:, :, -1:]).flatten(1)
-        uniform = torch.rand(given.codes.shape[::2], dtype=cumulative.dtype, device=cumulative.device)
-        code = torch.zeros_like(uniform)
+        points = uniform(cumulative, *given.codes.shape[::2])
+        code = torch.zeros_like(points)
         for bit in reversed(range((size - 1).bit_length())):  # a binary search of every row at once
             probe = (code + ((1 << bit) - 1)).clamp_(max=size - 1) if bit else code
-            code.add_(cumulative.gather(1, self.cells(probe, given)).le_(uniform), alpha=1 << bit)
+            code.add_(cumulative.gather(1, self.cells(probe, given)).le_(points), alpha=1 << bit)
         return code
 
     def solve(self, batches: Iterable[Batch], smoothing: float | None, add: Callable[..., None]) -> None:

@@ -15,10 +15,11 @@ from ..evaluation.table_form import TableForm
 from ..factors.base import Factor
 from ..information.pairs import Penalty
 from ..models.density import TreeDensity
+from ..randomness import foreign_draws, seeded
 from ..schema import Discrete
 from ..search.constraints import Constraints
 from ..structure import Structure, as_structure
-from ..tensors import own_precision, seeded, whole_number
+from ..tensors import own_precision, whole_number
 from .fit import check_search, make_recipe
 from .projection import exact_problem, project_form
 from .request import Request
@@ -78,12 +79,13 @@ def approximate(
         if discrete is None and (levels := levels_of(g)) is not None:
             known = {node: number for node, number in enumerate(levels) if number}
             discrete = list(known) if -1 in levels else known
-        with seeded(seed + 1, None):
+        with seeded(seed + 1), foreign_draws():
             x, held_out = (g.sample(torch.Size([rows])) for rows in (whole_number(count, "num_samples", 1), 4096))
         rows, validation = read_rows(x, discrete, validation=held_out)
 
         def draw(rows_wanted: int) -> Rows:
-            values = g.sample(torch.Size([rows_wanted]))
+            with foreign_draws():
+                values = g.sample(torch.Size([rows_wanted]))
             (valid,) = rows.schema.is_valid(values).all(1).nonzero(as_tuple=True)  # a level may be new
             return replace(rows, values=values[valid[torch.arange(rows_wanted, device=rows.device) % len(valid)]])
 

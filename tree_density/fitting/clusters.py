@@ -12,6 +12,7 @@ from ..factors.gaussian import LinearGaussian
 from ..inference.states import draw_states
 from ..information.counts import Indicators
 from ..models.density import TreeDensity
+from ..randomness import generator, normal
 from ..structure import Structure
 from ..tensors import index, per_chunk
 from .factors import Recipe, fit_factors
@@ -105,7 +106,7 @@ def _tamed(rows: Rows) -> Rows:
     centre = sample.median(0).values
     spread = (sample - centre).abs().mean(0).clamp(min=torch.finfo(rows.dtype).tiny)
     tamed = ((rows.columns(continuous) - centre) / spread).asinh()
-    tamed += 0.03 * torch.randn_like(tamed)
+    tamed += 0.03 * normal(tamed)
     return replace(rows, values=rows.values.to(rows.dtype).index_copy(1, index(continuous, rows.device), tamed))
 
 
@@ -132,7 +133,9 @@ def _k_means(points: Tensor, count: int) -> Tensor:
     """Lloyd's algorithm, from the best of a few k-means++ candidates at each step."""
     centres, distances = points[:0], torch.full_like(points[:, 0], 1e20)
     for _ in range(count):
-        candidates = points[torch.multinomial(distances + 1e-12, 4, replacement=True)]
+        candidates = points[
+            torch.multinomial(distances + 1e-12, 4, replacement=True, generator=generator(points.device))
+        ]
         options = torch.cdist(candidates, points).square().minimum(distances)
         best = options.sum(1).argmin()
         centres, distances = torch.cat([centres, candidates[best, None]]), options[best]

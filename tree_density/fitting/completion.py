@@ -12,6 +12,7 @@ from ..queries.elimination import EliminationEngine
 from ..queries.gibbs import Gibbs
 from ..queries.importance import ImportanceEngine
 from ..queries.query import Query
+from ..randomness import generator
 from ..tensors import per_chunk, spans
 
 _SWEEPS = 2  # before the first that is kept
@@ -24,7 +25,10 @@ def from_own_columns(rows: Rows, donors: Rows) -> Rows:
     for span in spans(values.shape[1], per_chunk(len(donors), rows.device)):
         pool = donors.values[:, span].T.to(values.dtype)
         counts = (~pool.isnan()).sum(1, keepdim=True)
-        places = torch.randint(1 << 62, (len(pool), len(rows)), device=rows.device) % counts
+        places = (
+            torch.randint(1 << 62, (len(pool), len(rows)), device=rows.device, generator=generator(rows.device))
+            % counts
+        )
         own = values[:, span]
         own.copy_(torch.where(own.isnan(), pool.sort(1).values.gather(1, places).T, own))
     return replace(rows, values=values, imputed=rows.values.isnan())

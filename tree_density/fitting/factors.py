@@ -20,8 +20,9 @@ from ..factors.transform_fitting import fit_transform
 from ..information.counts import PairCounts
 from ..information.pairs import Estimator
 from ..models.density import TreeDensity
+from ..randomness import generator, seeded, uniform
 from ..structure import Structure
-from ..tensors import per_chunk, seeded, spans
+from ..tensors import per_chunk, spans
 from .availability import needed_cells, start_on_usable_rows, usable_rows
 from .preparation import MAX_HELD_OUT, grid_steps, hold_out, set_units
 from .training import Columns, History, Source, Task, Training, train
@@ -87,7 +88,7 @@ def fit_factors(
     structure: Structure, rows: Rows, validation: Rows | None, recipe: Recipe, counts: PairCounts | None = None
 ) -> TreeDensity:
     """Solve the factors that have a closed form, and train the rest. `counts` saves a pass over the rows."""
-    with seeded(recipe.seed, rows.device):
+    with seeded(recipe.seed):
         model = blank_model(structure, rows, recipe, recipe.components, recipe.discrete_factor, recipe.components > 1)
         view = model.factorisation().labelled
         trained = []
@@ -175,7 +176,7 @@ def _start_and_train(
         if recipe.source is not None:
             return _columns(view, recipe.source(size))
         # One row from each of `size` equal strata: every row once, if that is how many there are.
-        points = torch.rand(size, dtype=torch.float64, device=rows.device)
+        points = torch.rand(size, dtype=torch.float64, device=rows.device, generator=generator(rows.device))
         points = (points + torch.arange(size, device=rows.device)) * (rows.count / size * (1 - 1e-12))
         return _columns(view, rows[points.long() if cumulative is None else torch.searchsorted(cumulative, points)])
 
@@ -189,7 +190,7 @@ def _column_warps(terms: list[Term], columns: torch.Tensor, steps: torch.Tensor)
     """The warp of each dequantised column, if any factor reads its parents through them."""
     if not any(term.slots and isinstance(term.factor, NetworkFactor) for term in terms):
         return None
-    blocks = (columns + steps[:, None] * (torch.rand_like(columns) - 0.5)).split(per_chunk(4096, steps.device))
+    blocks = (columns + steps[:, None] * (uniform(columns) - 0.5)).split(per_chunk(4096, steps.device))
     return Curve(*map(torch.cat, zip(*(fit_transform(block)[0] for block in blocks), strict=True)))
 
 

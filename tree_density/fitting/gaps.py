@@ -7,9 +7,9 @@ from ..evaluation.table_form import holds_only_tables
 from ..information.counts import PairCounts
 from ..information.pairs import cautious_gains, charge_for
 from ..models.density import TreeDensity
+from ..randomness import seeded
 from ..search.spanning import spanning_forest
 from ..structure import Structure
-from ..tensors import seeded
 from .completion import direct_query, from_model, from_own_columns
 from .expectation import maximise
 from .factors import Recipe, fit_factors
@@ -39,7 +39,7 @@ def fit_model(
         )
         return fit_factors(structure, rows, validation, recipe, counts)
     whole, rows = rows, rows.resident
-    with seeded(recipe.seed, rows.device):
+    with seeded(recipe.seed):
         if filled is None:
             is_network = rows.has_missing and structure.max_parents > 1
             filled = completed(rows, recipe) if is_network else from_own_columns(rows, rows)
@@ -72,7 +72,7 @@ def fit_model(
 def completed(rows: Rows, recipe: Recipe, training: Rows | None = None) -> Rows:
     """`rows`, with their gaps drawn from a tree that is fitted to them, or to other `training` rows."""
     training, rows = training or rows, rows.resident
-    with seeded(recipe.seed, rows.device):
+    with seeded(recipe.seed):
         gains, _ = cautious_gains(training, recipe.estimator, charge_for("aic", training.count))
         filled = from_own_columns(training.resident, training.resident)
         tree = fit_factors(spanning_forest(gains, 0.0), filled, None, _first_round(recipe, training.resident))

@@ -17,6 +17,7 @@ from ..factors.base import Batch, Given
 from ..factors.logistic import Logistic, log_prob_of
 from ..inference.states import draw_states
 from ..models.density import TreeDensity
+from ..randomness import generator, uniform
 from .factors import Recipe
 from .training import Adam, History, Training, progress_bar
 
@@ -81,9 +82,16 @@ class LatentTrainer:
             is_logit = torch.arange(factor.weight.shape[1], device=like.device)[:, None] < factor.logits
             decoder = like.new_empty(0 if factor.shifts is None else factor.shifts[..., 0].numel(), _FEATURES)
             parts += [(factor.weight, torch.where(is_logit, _LINEAR, _HIDDEN)), (factor.bias, _FREE)]
-            parts += [(factor.mix, _HIDDEN), (decoder.normal_(std=0.01), _DECODER)]
-        parts.append((like.new_empty(_FEATURES, plan.dimensions).normal_(std=plan.dimensions**-0.5), _FREE))
-        parts.append((like.new_empty(_FEATURES, 1).normal_(std=0.5), _FREE))
+            parts += [(factor.mix, _HIDDEN), (decoder.normal_(generator=generator(like.device), std=0.01), _DECODER)]
+        parts.append(
+            (
+                like.new_empty(_FEATURES, plan.dimensions).normal_(
+                    generator=generator(like.device), std=plan.dimensions**-0.5
+                ),
+                _FREE,
+            )
+        )
+        parts.append((like.new_empty(_FEATURES, 1).normal_(generator=generator(like.device), std=0.5), _FREE))
         parts.append((like.new_zeros(_FEATURES), _FREE))
         self.shapes = [tensor.shape for tensor, _ in parts]
         self.kinds = torch.cat([(torch.zeros_like(own, dtype=torch.long) + kind).flatten() for own, kind in parts])
@@ -112,7 +120,7 @@ class LatentTrainer:
         """Of the mean log-likelihood. It passes through only a component drawn from each row's posterior."""
         data, vector, points = self._read(batch), vector.detach().requires_grad_(), self.grid[:, : self.plan.points]
         parts = self._unpack(
-            vector, points if points.shape == self.grid.shape else (points + torch.rand_like(points[:, :1])).frac()
+            vector, points if points.shape == self.grid.shape else (points + uniform(points[:, :1])).frac()
         )
         totals = []
         logits = [factor.shared_logits(given) for factor, (_, given) in zip(parts.factors, data, strict=True)]
@@ -171,18 +179,18 @@ class LatentTrainer:
 
     def train(self, held_out: Rows) -> None:
         plan, adam, rows = self.plan, self.adam, self.rows
-        generator, checks = torch.Generator(rows.device).manual_seed(self.recipe.seed), held_out.sample(1024)
+        stream, checks = torch.Generator(rows.device).manual_seed(self.recipe.seed), held_out.sample(1024)
         start = record = float(self.scores(checks, 2 * plan.points).mean())
         strengths, self.history = self.penalties[self.kinds] / rows.count, [(0, 0.0)]
         with progress_bar(plan.steps, self.recipe.training) as bar:
             for step in range(1, plan.steps + 1):
                 done = step / plan.steps
-                gradient = self._gradient(adam.current, rows[rows.positions(plan.batch, generator)])
+                gradient = self._gradient(adam.current, rows[rows.positions(plan.batch, stream)])
                 gradient.addcmul_(strengths, self._pull(adam.current, 1e-3), value=-1)
                 adam.step(gradient, plan.rate * min(1, 2.02 - 2 * done))
                 bar.update()
                 if step % -(-plan.steps // _TUNINGS) == 0 and 0.15 < done < 0.85:
-                    self._tune(held_out[held_out.positions(min(512, len(held_out)), generator)])
+                    self._tune(held_out[held_out.positions(min(512, len(held_out)), stream)])
                     strengths = self.penalties[self.kinds] / rows.count
                 if (is_last := done == 1 or self.recipe.is_late) or step % -(-plan.steps // _CHECKS) == 0:
                     score = float(self.scores(checks, 2 * plan.points, adam.average).mean())

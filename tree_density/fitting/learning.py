@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 from ..data.rows import Rows
 from ..information.counts import PairCounts
 from ..information.pairs import Penalty
+from ..randomness import seeded
 from ..search.constraints import Constraints
 from ..structure import Structure
-from ..tensors import seeded
 from .completion import from_model
 from .factors import Recipe, fit_factors
 from .gaps import completed, has_few_gaps
@@ -54,7 +54,7 @@ def learn(
     for _ in range(_SEARCHES - 1):
         if structure.max_parents <= 1 or has_few_gaps(rows.resident) or rows.processes.first(recipe.is_late):
             break
-        with seeded(recipe.seed, rows.device):
+        with seeded(recipe.seed):
             redrawn = from_model(fit_factors(structure, filled, None, quick).factorisation(), rows.resident, filled, 1)
         earlier, filled, structure = structure, redrawn, search(redrawn).structure
         if structure == earlier:

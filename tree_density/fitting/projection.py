@@ -17,11 +17,11 @@ from ..information.gaussian import gaussian_information
 from ..information.regression_families import GaussianScorer
 from ..information.table_families import TableScorer
 from ..models.density import TreeDensity
+from ..randomness import seeded
 from ..schema import MAX_CELLS, Schema
 from ..search.constraints import Constraints
 from ..search.networks import Problem
 from ..structure import Structure
-from ..tensors import seeded
 
 
 def project_form(
@@ -29,7 +29,7 @@ def project_form(
 ) -> tuple[TreeDensity, dict[str, Tensor]]:
     """A model on `structure`, and the tensors that make it f*, which are differentiable in `form`."""
     device = form.mean.device if isinstance(form, GaussianForm) else form.device
-    with seeded(0, device), torch.device("cpu"):
+    with seeded(0), torch.device("cpu"):
         model = TreeDensity(structure, factor="gaussian", discrete=form.schema if isinstance(form, TableForm) else None)
     view = model.to(device, dtype_of(g)).factorisation()
     tensors = _gaussian_tensors(form, view) if isinstance(form, GaussianForm) else _table_tensors(form, view)

@@ -7,6 +7,7 @@ from ..data.rows import Rows
 from ..factors.logistic import Logistic
 from ..inference.states import exp_or_zero
 from ..models.density import TreeDensity
+from ..randomness import generator
 from .factors import Recipe
 
 _PRIOR_ROWS = 8.0  # how many rows the decoded table is worth, for each level of each component's parent
@@ -61,7 +62,7 @@ def refine(model: TreeDensity, rows: Rows, held_out: Rows, recipe: Recipe) -> No
 
 def _distinct(rows: Rows) -> Rows:
     """Equal rows as one, with their weights added."""
-    keys = torch.randint(1 << 52, (len(rows.schema),), device=rows.device)
+    keys = torch.randint(1 << 52, (len(rows.schema),), device=rows.device, generator=generator(rows.device))
     hashes = torch.cat([(chunk.values.long() * keys).sum(1) for chunk in rows.chunks(4096)])
     _, group = hashes.unique(return_inverse=True)
     first = group.new_zeros(int(group.max()) + 1).scatter_(0, group, torch.arange(len(rows), device=rows.device))

@@ -9,9 +9,10 @@ from ..data.reading import read_rows
 from ..distributions.divergence import exact_form
 from ..information.families import Scorer
 from ..models.density import TreeDensity
+from ..randomness import seeded
 from ..search.constraints import family_complexity
 from ..structure import Structure
-from ..tensors import own_precision, seeded
+from ..tensors import own_precision
 from .fit import make_recipe
 from .gaps import completed
 from .projection import exact_scorer
@@ -82,7 +83,7 @@ def report(model: TreeDensity, x: Any = None, *, context: Any = None, weights: A
             scorer = exact_scorer(form)
         else:
             if x is None:
-                with seeded(0, device):
+                with seeded(0):
                     drawn = f.sample(() if f.batch_shape else (_DRAWS,))
             else:
                 f.rows(x[:1])  # names a wrong number of columns

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..data.rows import Rows
 from ..models.density import TreeDensity
+from ..randomness import seeded
 from ..structure import Structure
-from ..tensors import seeded
 from .clusters import find_clusters, fit_given_labels
 from .factors import Recipe
 from .gaps import fit_model
@@ -43,7 +43,7 @@ def fit_request(rows: Rows, validation: Rows | None, recipe: Recipe, request: Re
             or not wants_logistic(model, rows.resident, request)
         ):
             return model
-    with seeded(recipe.seed, rows.device):
+    with seeded(recipe.seed):
         if model is not None or request.components == "auto":
             return best_of_rivals(rows.resident, validation, recipe, request, model)
         return fit_mixture(rows.resident, validation, recipe, request, request.components)

@@ -18,6 +18,7 @@ from tqdm import tqdm
 from ..data.processes import ProcessGroup
 from ..evaluation.factorisation import Term
 from ..factors.base import Given
+from ..randomness import generator
 from ..tensors import per_chunk, whole_number
 from .availability import usable_rows
 
@@ -83,7 +84,12 @@ class Task(NamedTuple):
     def read(self, data: Columns) -> tuple[Tensor, Given]:
         value, (inputs, codes) = self.term.read(data.values, data.context)
         if self.jitter is not None:
-            noise = value.new_empty(*self.jitter.shape[:2], value.shape[1]).uniform_(-0.5, 0.5) * self.jitter
+            noise = (
+                value.new_empty(*self.jitter.shape[:2], value.shape[1]).uniform_(
+                    -0.5, 0.5, generator=generator(value.device)
+                )
+                * self.jitter
+            )
             value += noise[:, 0]
             inputs[:, : self.term.slots] += noise[:, 1:]
         return value, Given(inputs, codes)
@@ -131,7 +137,9 @@ def train(tasks: list[Task], source: Source, held_out: Columns, options: Trainin
                 for learner in active:
                     learner.pool = learner.task.prepare(rows)
             if (place := step % lifetime % (pool // batch_size)) == 0:
-                batches = torch.randperm(pool, device=held_out.values.device).split(batch_size)
+                batches = torch.randperm(
+                    pool, device=held_out.values.device, generator=generator(held_out.values.device)
+                ).split(batch_size)
             for learner in active:
                 learner.step(batches[place])
             bar.update()

@@ -22,8 +22,9 @@ from torch import Tensor
 from ..factors.base import Factor
 from ..factors.gaussian import LinearGaussian
 from ..models.grouping import continuous_family
+from ..randomness import foreign_draws, seeded
 from ..structure import Structure
-from ..tensors import per_chunk, seeded, whole_number
+from ..tensors import per_chunk, whole_number
 from . import store
 from .frame import Frame
 from .posterior import Point, Posterior, PosteriorTransform
@@ -154,7 +155,7 @@ class AutoTree(AutoContinuous):
     def _check_shapes(self, args: tuple, kwargs: dict) -> None:
         """Run the model again whenever its arguments take new shapes."""
         if (signature := _signature(args, kwargs)) not in self._checked:
-            with poutine.block(), seeded(0, None), torch.no_grad():
+            with poutine.block(), seeded(0), foreign_draws(), torch.no_grad():
                 trace = poutine.trace(self.model).get_trace(*args, **kwargs)
             for site in self._sites:
                 site.check(trace.nodes.get(site.name))

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..randomness import generator
 from ..structure import Structure
 from ..tensors import index, spans
 from .potential import Curvature
@@ -111,7 +112,9 @@ def _largest_entries(curvature: Curvature) -> tuple[np.ndarray, ...]:
 def _dense_rows(curvature: Curvature, budget: int) -> np.ndarray:
     """The latents that answer many probes of only a few random others."""
     unit = curvature.unit
-    probes = unit.new_zeros(len(unit), 24).scatter_(0, torch.randint(len(unit), (8, 24), device=unit.device), 1.0)
+    probes = unit.new_zeros(len(unit), 24).scatter_(
+        0, torch.randint(len(unit), (8, 24), device=unit.device, generator=generator(unit.device)), 1.0
+    )
     answers, rows = (curvature @ (probes * unit[:, None]) != 0).sum(1).topk(budget)
     return rows[answers >= 6].cpu().numpy()
 
@@ -125,10 +128,12 @@ def _sparse_entries(curvature: Curvature, hubs: np.ndarray) -> tuple[np.ndarray,
     unit, parts = curvature.unit, []
     others = index(np.setdiff1d(np.arange(len(unit)), hubs), unit.device)
     for _ in range(_DEALS):
-        for members in others[torch.randperm(len(others), device=unit.device)].chunk(_BUCKETS):
+        for members in others[torch.randperm(len(others), device=unit.device, generator=generator(unit.device))].chunk(
+            _BUCKETS
+        ):
             marks = unit.new_ones(len(members), 3)
             marks[:, 1] = torch.arange(len(members), device=unit.device)
-            marks[:, 2].uniform_(1, 2)
+            marks[:, 2].uniform_(1, 2, generator=generator(unit.device))
             probes = unit.new_zeros(len(unit), 3).index_copy_(0, members, marks * unit[members, None])
             plain, placed, marked = (curvature @ probes).unbind(1)
             (rows,) = plain.nonzero(as_tuple=True)

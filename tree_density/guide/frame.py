@@ -12,8 +12,9 @@ from torch.nn.functional import pad
 from ..factors.base import Factor, Given, Shape
 from ..factors.gaussian import noise_log_prob
 from ..inference.affine import AffineSweep
+from ..randomness import seeded
 from ..structure import Structure
-from ..tensors import index, seeded
+from ..tensors import index
 from .discovery import Skeleton
 from .gaussian import Gaussian
 
@@ -81,7 +82,7 @@ class Frame:
         self.factor = None
         if family is not None:
             levels = torch.zeros(size, dtype=torch.long, device="cpu")
-            with seeded(0, data.device), torch.device("cpu"):
+            with seeded(0), torch.device("cpu"):
                 self.factor = family(Shape(size, hubs + slots, hubs + slots, levels.view(size, 1)[:, :0], levels))
             self.factor.to(data.device, data.dtype)
             self.sizes += [parameter.numel() for parameter in self.factor.parameters()]

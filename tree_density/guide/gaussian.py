@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..inference.affine import AffineSweep
+from ..randomness import generator
 from ..tensors import index
 from .discovery import Skeleton
 from .potential import Curvature, Energy, mean_energy
@@ -53,7 +54,7 @@ class Gaussian:
 
     def signs(self, count: int) -> Tensor:
         # Signs have the second moments of normal noise, with less variance and no far tails.
-        return self.loc.new_empty(len(self.loc), count).bernoulli_().mul_(2).sub_(1)
+        return self.loc.new_empty(len(self.loc), count).bernoulli_(generator=generator(self.loc.device)).mul_(2).sub_(1)
 
     def update(self, curvature: Curvature, noise: Tensor, rate: float, floor: float) -> Tensor:
         """Move the covariance by `rate` towards the curvature, and return Newton's step for the mean."""

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..randomness import generator, normal
 from ..structure import Structure
 from .discovery import SMALL, Skeleton, discover
 from .gaussian import Gaussian
@@ -28,7 +29,7 @@ def fit_gaussian(
         if skeleton is not None:
             return q
         # At one point, not averaged: a latent that sets the others' scales is a hub too.
-        curvature = Curvature(energy, q.pairs(q.signs(1).normal_())[:1], 0, q.unit)
+        curvature = Curvature(energy, q.pairs(normal(q.signs(1)))[:1], 0, q.unit)
         if not curvature.is_finite:
             return q
         found = discover(curvature, precedence, is_rough)
@@ -42,7 +43,7 @@ def fit_gaussian(
     early, late = math.ceil(rounds / 3), rounds * 3 // 10
     opening = [1.0] * (early - early // 2) + [0.5] * (early // 2)  # full steps alone would oscillate
     q = copy.copy(first)
-    q.loc = loc + scale * torch.randn_like(loc)  # a symmetric start, as in a factor model, can be a saddle
+    q.loc = loc + scale * normal(loc)  # a symmetric start, as in a factor model, can be a saddle
     is_settled = _descend(energy, q, opening, caution=2)
     if not is_settled and len(loc) > SMALL:
         # A full first step shrinks hierarchical scales. Some models need that, and others never recover.
@@ -59,7 +60,11 @@ def _descend(energy: Energy, q: Gaussian, rates: list[float], caution: int) -> b
     """Take a round at each rate, and say whether q stopped changing. The first `caution` steps are short."""
     size, done = len(q.loc), 0
     for number in range(_PATIENCE * len(rates)):
-        rate, before, seed = rates[done], q.unit, int(torch.randint(1 << 30, (), device="cpu"))
+        rate, before, seed = (
+            rates[done],
+            q.unit,
+            int(torch.randint(1 << 30, (), device="cpu", generator=generator("cpu"))),
+        )
         noise = q.signs(2 if size <= (SMALL if rate >= 0.5 else 10_000) else 1)
         curvature = Curvature(energy, points := q.pairs(noise), seed, q.unit)
         if not curvature.is_finite:

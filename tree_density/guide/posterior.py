@@ -13,6 +13,7 @@ from torch.distributions import Distribution, Transform, constraints, register_k
 
 from ..distributions.tree import TreeDistribution
 from ..factors.gaussian import noise_log_prob
+from ..randomness import normal
 from .frame import Draw, Frame
 
 
@@ -35,7 +36,7 @@ class Posterior(dist.TorchDistribution):
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         shape = self.shape(torch.Size(sample_shape))
-        noise = torch.randn(math.prod(shape[:-1]), shape[-1], dtype=self.raw.dtype, device=self.raw.device)
+        noise = normal(self.raw, math.prod(shape[:-1]), shape[-1])
         draw = self.frame.draw(self.raw, noise, with_score=torch.is_grad_enabled())
         value = draw.value.view(shape)
         self.last = draw._replace(value=value)

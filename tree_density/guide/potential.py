@@ -15,7 +15,8 @@ from pyro.poutine.util import prune_subsample_sites
 from torch import Tensor
 from torch.distributions import Transform, biject_to
 
-from ..tensors import per_chunk, seeded
+from ..randomness import foreign_draws, seeded
+from ..tensors import per_chunk
 
 
 class Site(NamedTuple):
@@ -92,7 +93,7 @@ class Potential:
             part = part.view(site.shape).to(self.values[site.name].dtype)
             values[site.name] = site.transform(part)
             log_density = log_density + site.transform.log_abs_det_jacobian(part, values[site.name]).sum()
-        with seeded(seed, z.device), pyro.validation_enabled(False):
+        with seeded(seed), foreign_draws(), pyro.validation_enabled(False):
             try:
                 trace = poutine.trace(poutine.condition(self.model, values)).get_trace()
             except torch.linalg.LinAlgError:

@@ -11,8 +11,8 @@ from pyro.poutine.util import prune_subsample_sites
 from torch import Tensor
 
 from ..fitting.fit import learn_structure
+from ..randomness import foreign_draws, seeded
 from ..structure import Structure, as_structure
-from ..tensors import seeded
 from .discovery import Skeleton
 from .frame import MAX_DENSE, pack
 from .newton import fit_gaussian
@@ -36,9 +36,10 @@ def set_up(
     """The packed frame for `sites`, which begin at `start`. `model` may have further latents."""
     loc = flatten(sites, start)
     skeleton = None if structure is None else Skeleton.of(_read_structure(structure, sites))
-    with seeded(0, loc.device):
-        prototype: Any = prune_subsample_sites(poutine.trace(initialised(model, init_loc_fn)).get_trace())
-        again = poutine.trace(initialised(model, init_loc_fn)).get_trace()
+    with seeded(0):
+        with foreign_draws():
+            prototype: Any = prune_subsample_sites(poutine.trace(initialised(model, init_loc_fn)).get_trace())
+            again = poutine.trace(initialised(model, init_loc_fn)).get_trace()
         for site in sites:
             site.check(prototype.nodes.get(site.name))
             site.check(again.nodes.get(site.name))

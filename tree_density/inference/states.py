@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ..randomness import uniform
 from ..tensors import per_chunk
 from .levels import Levels
 
@@ -135,7 +136,7 @@ class StateForest:
 def draw_states(log_weights: Tensor, count: int) -> Tensor:
     """(..., count) indices along the last axis."""
     cumulative = exp_or_zero(log_weights - log_weights.amax(-1, keepdim=True)).cumsum(-1).contiguous()
-    points = cumulative.new_empty(*cumulative.shape[:-1], count).uniform_()
+    points = uniform(cumulative, *cumulative.shape[:-1], count)
     return torch.searchsorted(cumulative / cumulative[..., -1:], points, right=True)
 
 

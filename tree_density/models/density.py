@@ -11,9 +11,10 @@ from .. import io
 from ..distributions.tree import TreeDistribution
 from ..evaluation.factorisation import Factorisation
 from ..factors.base import Factor
+from ..randomness import seeded
 from ..schema import Discrete, Schema
 from ..structure import Structure, as_structure
-from ..tensors import as_tensor, seeded, whole_number
+from ..tensors import as_tensor, whole_number
 from .grouping import FAMILIES, continuous_family, deal
 
 MAX_COMPONENTS = 16_384
@@ -160,7 +161,7 @@ class TreeDensity(nn.Module):
 
 def rebuild(description: dict[str, Any], tensors: dict[str, Tensor], factor: type[Factor] | None) -> TreeDensity:
     """The model with this description and `state_dict`. `factor` is the class of a user's own factors."""
-    with seeded(0, torch.device("cpu")), torch.device("cpu"):
+    with seeded(0), torch.device("cpu"):
         model = TreeDensity(
             Structure(description["parents"], description["names"]),
             factor=factor or description["factor"],

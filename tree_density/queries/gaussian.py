@@ -9,6 +9,7 @@ from ..evaluation.factorisation import Factorisation
 from ..evaluation.gaussian_form import MAX_DENSE, Equations
 from ..inference.gaussian import ForestPosterior, GaussianPosterior, NetworkPosterior
 from ..inference.levels import Levels
+from ..randomness import normal
 from ..tensors import index
 from .base import Atoms, Engine, Evidence
 
@@ -53,7 +54,7 @@ class GaussianEngine(Engine):
 
     def sample(self, evidence: Evidence, count: int) -> Tensor:
         posterior = self.posterior(evidence)
-        noise = evidence.values.new_empty(*evidence.values.shape, count).normal_()
+        noise = normal(evidence.values, *evidence.values.shape, count)
         return posterior.mean[:, :, None] + posterior.deviations(noise.double())
 
     def mode(self, evidence: Evidence) -> Tensor:

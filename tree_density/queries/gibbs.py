@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from ..evaluation.factorisation import Factorisation, Term
 from ..inference.states import IMPOSSIBLE, draw_states
+from ..randomness import normal, uniform
 from ..tensors import index, spans
 
 _WALKS = 2
@@ -84,12 +85,12 @@ class Gibbs:
             proposal[colour.owner[term.nodes]] = term.factor.sample(term.given(columns, context))
         for walk in range(1 + _WALKS):
             if walk:
-                uniform = torch.rand_like(current)
-                step = torch.randn_like(current) * (uniform * math.log(_SHORTEST_STEP)).exp() * (2 / sharpness**0.5)
-                proposal = torch.where(colour.levels > 0, (uniform * colour.levels).floor(), current + step)
+                length = uniform(current)
+                step = normal(current) * (length * math.log(_SHORTEST_STEP)).exp() * (2 / sharpness**0.5)
+                proposal = torch.where(colour.levels > 0, (length * colour.levels).floor(), current + step)
             offered = scores(proposal := torch.where(gaps, proposal, current))
             own, below = offered - held
-            is_taken = torch.rand_like(own).log() < sharpness * (own + below) - (0 if walk else own)
+            is_taken = uniform(own).log() < sharpness * (own + below) - (0 if walk else own)
             is_taken |= held.sum(0) == -math.inf
             current, held = torch.where(is_taken, proposal, current), torch.where(is_taken, offered, held)
         return current

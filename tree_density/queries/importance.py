@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 from ..evaluation.factorisation import Factorisation
 from ..evaluation.sampling import complete
 from ..inference.states import IMPOSSIBLE, draw_states
+from ..randomness import uniform
 from ..tensors import per_chunk, recomputed
 from .base import Atoms, Engine, Evidence, NeedsTolerance, has_evidence_below
 from .gibbs import Gibbs
@@ -169,7 +170,7 @@ class ImportanceEngine(Engine):
         for batch in self._batches(evidence, rows, lambda size, _: torch.minimum(2 * size.rsqrt(), 2 * count / size)):
             share = (batch.log_weights.logsumexp(1) - batch.log_totals).exp()[:, None]
             fresh = batch.particles.take_along_dim(draw_states(batch.log_weights, count)[None], 2)
-            is_fresh = share.new_empty(len(share), count).uniform_() < share
+            is_fresh = uniform(share, len(share), count) < share
             result[:, batch.rows] = torch.where(is_fresh, fresh, result[:, batch.rows])
         sweeps = _SWEEPS_AFTER_A_MISS if self.has_missed else _SWEEPS * (count > 1)
         result[:-1, rows] = self._moved(evidence.select(rows), result[:-1, rows], [1.0] * sweeps)

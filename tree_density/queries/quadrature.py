@@ -18,7 +18,7 @@ from ..evaluation.sampling import complete
 from ..factors.transform_fitting import fit_transform
 from ..inference.grids import Grids, cell_edges, roughness
 from ..inference.states import StateForest, draw_states
-from ..tensors import seeded
+from ..randomness import generator, seeded, uniform
 from .base import Atoms, Engine, Evidence, has_evidence_below
 from .cells import CellFactors
 from .missing_trees import Gaps, Links, blur_error
@@ -67,9 +67,14 @@ class QuadratureEngine(Engine):
     def _pilot(self) -> tuple[Tensor, Tensor]:
         """(variables, draws) standardised rows, and a second draw of each cell given the same parent."""
         model, context = self.model, None
-        with seeded(0, model.loc.device), torch.no_grad():
+        with seeded(0), torch.no_grad():
             if self.contexts is not None:
-                chosen = torch.randint(self.contexts.shape[1], (_PILOT_DRAWS,), device=model.loc.device)
+                chosen = torch.randint(
+                    self.contexts.shape[1],
+                    (_PILOT_DRAWS,),
+                    device=model.loc.device,
+                    generator=generator(model.loc.device),
+                )
                 context = self.contexts[:, chosen]
             rows = complete(model, model.loc.new_full((len(model), _PILOT_DRAWS), torch.nan), context)
             few = pad(rows[:, :64], (0, 0, 0, 1)), None if context is None else context[:, :64]
@@ -175,7 +180,7 @@ class QuadratureEngine(Engine):
 
         def spread(level: int, states: Tensor) -> Tensor:
             low, high = edges[level].gather(1, states), edges[level].gather(1, states + 1)
-            return torch.where(gaps.is_discrete[members[level], None], states, low.lerp(high, torch.rand_like(low)))
+            return torch.where(gaps.is_discrete[members[level], None], states, low.lerp(high, uniform(low)))
 
         def receive(level: int, above: Tensor) -> Tensor:
             (parent, parent_states), own, below = above.unbind(1), members[level], forest.below[level][:, :, 0]
@@ -184,7 +189,7 @@ class QuadratureEngine(Engine):
             at = gaps.nodes[own], gaps.contexts[own], parent, parent
             proposal = factors.apply(lambda factor, _, given: factor.sample(given), *at)
             landing = torch.searchsorted(edges[level][:, 1:-1].contiguous(), proposal)
-            is_taken = torch.rand_like(proposal).log() < below.gather(1, landing) - below.gather(1, states)
+            is_taken = uniform(proposal).log() < below.gather(1, landing) - below.gather(1, states)
             return torch.stack([proposal.where(is_taken, spread(level, states)), landing.where(is_taken, states)], 1)
 
         roots = draw_states(forest.below[0][:, :, 0], count)

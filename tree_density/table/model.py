@@ -18,7 +18,8 @@ from .. import io
 from ..distributions.tree import TreeDistribution
 from ..dot import to_dot
 from ..models.density import TreeDensity
-from ..tensors import seeded, whole_number
+from ..randomness import seeded, uniform
+from ..tensors import whole_number
 from . import showing
 from .codec import Codec
 from .columns import Category, Number, as_floats, column_from
@@ -77,7 +78,7 @@ class TableModel:
     def _asking(self, rows: int, seed: int | None) -> Iterator[TreeDistribution]:
         """The distribution, allowed a share of a call's draws for each row. Its error is reported afterwards."""
         errors = [0.0]
-        stream = nullcontext() if seed is None else seeded(whole_number(seed, "seed"), self.density.loc.device)
+        stream = nullcontext() if seed is None else seeded(whole_number(seed, "seed"))
         with torch.no_grad(), stream:
             most = max(512, _DRAWS_A_CALL // max(rows, 4))
             yield self.density().with_tolerance(self.tolerance, max_draws=most, report=errors.append)
@@ -131,7 +132,7 @@ class TableModel:
         if isinstance(column, Number):
             values, scale = values.double(), column.scale
             if len(values) and 0 < scale.step < 1e-6 * scale.unit * values.abs().max():  # finer than float32
-                values *= 1 + 1.2e-7 * (torch.rand_like(values) - 0.5)
+                values *= 1 + 1.2e-7 * (uniform(values) - 0.5)
         return column.decode(values.numpy())
 
     def impute(

@@ -1,0 +1,92 @@
+"""Where random numbers come from.
+
+Inside `seeded` they come from generators that the call owns, so threads cannot disturb one another.
+Outside it they come from torch's global stream, as Pyro expects. Nothing here reseeds that stream.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_streams: ContextVar[tuple[int, dict[torch.device, torch.Generator]] | None] = ContextVar("streams", default=None)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Give the enclosed code, in this thread alone, a fresh generator on each device that it draws on."""
+    token = _streams.set((seed, {}))
+    try:
+        yield
+    finally:
+        _streams.reset(token)
+
+
+def generator(device: torch.device | str | None) -> torch.Generator | None:
+    """The innermost `seeded` block's generator, or None for the global stream. No `device` means the default one."""
+    if (streams := _streams.get()) is None:
+        return None
+    seed, generators = streams
+    device = torch.get_default_device() if device is None else torch.device(device)
+    if device.type == "meta":
+        return None
+    if device.index is None and device.type != "cpu":  # "cuda" and "cuda:0" must not replay the same numbers
+        device = torch.empty(0, device=device).device
+    if device not in generators:
+        generators[device] = torch.Generator(device).manual_seed(seed)
+    return generators[device]
+
+
+def normal(like: Tensor, *shape: int) -> Tensor:
+    """Standard normal draws with the dtype and device of `like`, and by default its shape."""
+    return (like.new_empty(shape) if shape else torch.empty_like(like)).normal_(generator=generator(like.device))
+
+
+def uniform(like: Tensor, *shape: int) -> Tensor:
+    """Likewise, uniform on [0, 1)."""
+    return (like.new_empty(shape) if shape else torch.empty_like(like)).uniform_(generator=generator(like.device))
+
+
+@contextmanager
+def foreign_draws() -> Iterator[None]:
+    """Make code that names no generator, such as a user's, draw from the current one.
+
+    It slows every torch call inside it, so the library's own code passes `generator` instead.
+    """
+    with nullcontext() if _streams.get() is None else _PassGenerator():
+        yield
+
+
+class _PassGenerator(TorchDispatchMode):
+    """A mode is local to its thread, and sees each kernel however deeply a Python function calls it."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch would otherwise import its compiler, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        overload = _taking_generator(func)
+        if overload is None or any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values())):
+            return func(*args, **kwargs)
+        device = kwargs.get("device") or next((value.device for value in args if isinstance(value, Tensor)), "cpu")
+        return overload(*args, **kwargs | {"generator": generator(device)})
+
+
+@cache
+def _taking_generator(kernel: Any) -> Any:
+    """The overload of a random kernel that has the same arguments and a generator, or None."""
+    if torch.Tag.nondeterministic_seeded not in getattr(kernel, "tags", ()):
+        return None
+    wanted = {argument.name: str(argument.type) for argument in kernel._schema.arguments}
+    for name in kernel.overloadpacket.overloads():
+        overload = getattr(kernel.overloadpacket, name)
+        found = {argument.name: str(argument.type) for argument in overload._schema.arguments}
+        if "generator" in found and found == {"generator": found["generator"]} | wanted:
+            return overload
+    return None
