@@ -1,7 +1,7 @@
 """`Factor`: a whole family of conditionals in one module."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -51,6 +51,24 @@ class Batch(NamedTuple):
     """(rows,) or (nodes, rows). Only closed-form fits see weights; other factors get rows drawn by weight."""
 
 
+Statistic = Callable[[Batch, Tensor | None], tuple[Tensor, ...]]
+"""Maps a batch and its covariance to new float64 tensors, each a sum over the batch's rows.
+
+The covariance is None unless the batch holds the posterior means of missing Gaussian cells. Then it is
+(nodes, slots + 1, slots + 1, rows), among each node's slots for continuous parents and last the node itself.
+"""
+
+Expectation = Callable[[Statistic], tuple[Tensor, ...]]
+"""Sums a statistic over all batches and all processes. Each call is a pass over the same data."""
+
+
+def weigh(values: Tensor, weights: Tensor | None) -> Tensor:
+    """(nodes, rows) or (nodes, features, rows) values times the weights of a `Batch`."""
+    if weights is None:
+        return values
+    return values * (weights if values.ndim == 2 else weights.unsqueeze(-2))
+
+
 class Factor(nn.Module):
     """The conditional densities f(x_i | parents, context) of many nodes, as stacked tensors.
 
@@ -75,6 +93,15 @@ class Factor(nn.Module):
     def forward(self, given: Given) -> Distribution:
         """The distribution of the standardised values. Its batch shape broadcasts to (nodes, rows)."""
         raise NotImplementedError(f"{type(self).__name__} must define forward(given)")
+
+    @property
+    def has_closed_form(self) -> bool:
+        """Whether `maximise` fits this factor, in place of gradient steps."""
+        return False
+
+    def maximise(self, expect: Expectation, smoothing: float | None) -> None:
+        """The M step, in place and without gradients. `smoothing` weighs the prior, and None chooses it."""
+        raise NotImplementedError(f"{type(self).__name__} has no closed form")
 
     def start(self, batch: Batch) -> None:
         """Set the state in place from a sample of the training rows, before any gradient step."""

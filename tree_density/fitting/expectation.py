@@ -3,15 +3,14 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch.nn.functional import pad
 
 from ..data.rows import Rows
 from ..evaluation.factorisation import Factorisation
-from ..factors.base import Batch
-from ..factors.gaussian import LinearGaussian
-from ..factors.regression import moments
+from ..factors.base import Batch, Statistic
 from ..factors.table import Table
 from ..queries.base import Engine, Evidence
 from ..queries.gaussian import GaussianEngine
@@ -61,19 +60,23 @@ def _table_step(model: Factorisation, rows: Rows, smoothing: float | None) -> fl
 def _gaussian_step(model: Factorisation, rows: Rows, smoothing: float | None) -> float:
     """The expected moments are those of the posterior means, plus the posterior covariances."""
     total = model.loc.new_zeros((), dtype=torch.float64)
-    sums = [moments(term.factor.loc, []) for term in model.terms]  # type: ignore[arg-type]
+    seen: list[list[tuple[Batch, torch.Tensor]]] = [[] for _ in model.terms]
     for engine, block, weights in _blocks(model, rows):
         assert isinstance(engine, GaussianEngine)
         posterior = engine.posterior(block)
         total += posterior.log_evidence() @ weights
-        covariance, columns = posterior.family_covariance() @ weights, pad(posterior.mean, (0, 0, 0, 1))
-        for number, term in enumerate(model.terms):
-            assert isinstance(term.factor, LinearGaussian)
-            own = moments(term.factor.loc, [Batch(*term.read(columns, block.context), weights)])
-            members, places = (index([*range(first, first + term.slots), -1], rows.device) for first in (0, 1))
-            own[:, places[:, None], places] += covariance[term.nodes][:, members[:, None], members]
-            sums[number] += own
-    rows.processes.add(total, *sums)
-    for term, moments_ in zip(model.terms, sums, strict=True):
-        term.factor.solve_moments(moments_, smoothing)  # type: ignore[operator]
+        covariance, columns = posterior.family_covariance(), pad(posterior.mean, (0, 0, 0, 1))
+        for batches, term in zip(seen, model.terms, strict=True):
+            members = index([*range(term.slots), -1], rows.device)
+            batch = Batch(*term.read(columns, block.context), weights)
+            batches.append((batch, covariance[term.nodes][:, members[:, None], members]))
+    rows.processes.add(total)
+
+    def expect(batches: list[tuple[Batch, torch.Tensor]], statistic: Statistic) -> tuple[torch.Tensor, ...]:
+        sums = tuple(map(torch.stack, zip(*(statistic(*pair) for pair in batches), strict=True)))
+        rows.processes.add(*(sums := tuple(stacked.sum(0) for stacked in sums)))
+        return sums
+
+    for term, batches in zip(model.terms, seen, strict=True):
+        term.factor.maximise(partial(expect, batches), smoothing)
     return float(total)

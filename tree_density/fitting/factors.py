@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from ..data.rows import Rows
 from ..evaluation.factorisation import Factorisation, Term
-from ..factors.base import SMALLEST_SCALE, Batch, Factor
+from ..factors.base import SMALLEST_SCALE, Batch, Factor, Statistic
 from ..factors.gaussian import LinearGaussian
 from ..factors.marginal_transform import Curve
 from ..factors.neural import NetworkFactor
@@ -96,9 +96,9 @@ def fit_factors(
             factor = term.factor
             if isinstance(factor, Table) and counts and term.parents.shape[1] <= 1:
                 factor.set_counts(_pair_tables(counts, rows, term, factor), recipe.smoothing)
-            elif type(factor) is Table or type(factor) is LinearGaussian:
+            elif factor.has_closed_form:
                 needed = needed_cells(term, _is_present(rows)) if recipe.skips_imputed else None
-                factor.solve(_Batches(view, term, rows, needed), recipe.smoothing, rows.processes.add)
+                factor.maximise(_Batches(view, term, rows, needed).expect, recipe.smoothing)
             else:
                 trained.append(term)
         if trained:
@@ -128,6 +128,14 @@ class _Batches:
             if self.needed is not None:
                 weights = usable_rows(self.needed, _is_present(chunk)).double() * (1 if weights is None else weights)
             yield Batch(*self.term.read(*_columns(self.view, chunk)[:2]), weights)
+
+    def expect(self, statistic: Statistic) -> tuple[torch.Tensor, ...]:
+        no_rows = Batch(*self.term.read(*_columns(self.view, self.rows[:0])[:2]))  # a rank may have none
+        sums = statistic(no_rows, None)
+        for batch in self:
+            sums = tuple(map(torch.add, sums, statistic(batch, None)))
+        self.rows.processes.add(*sums)
+        return sums
 
 
 def _is_present(rows: Rows) -> torch.Tensor:
