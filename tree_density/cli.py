@@ -171,7 +171,7 @@ def main() -> None:
 @click.option("--components", type=_count_or_auto, metavar="N|auto", help="The size of a mixture.")
 @click.option("--factor", type=click.Choice(["flow", "neural", "gaussian"]), help="For numbers; flow by default.")
 @click.option("--discrete-factor", type=click.Choice(["auto", "table", "logistic"]), help="For categories.")
-@click.option("--penalty", type=click.Choice(["aic", "bic", "none"]), help="What an edge must pay.")
+@click.option("--penalty", type=click.Choice(["auto", "aic", "bic", "none"]), help="What an edge must pay.")
 @click.option("--smoothing", type=click.FloatRange(0), help="Pseudo-counts for each cell of a table.")
 @click.option("--categorical", multiple=True, metavar="NAME", help="Treat this column as categories.")
 @click.option("--numeric", multiple=True, metavar="NAME", help="Treat this column as numbers.")

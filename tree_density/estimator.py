@@ -28,7 +28,7 @@ class TreeDensityEstimator(DensityMixin, BaseEstimator):
         factor: Any = "flow",
         components: Any = 1,
         discrete: Any = None,
-        penalty: Any = "aic",
+        penalty: Any = "auto",
         smoothing: float | None = None,
         max_steps: int | None = None,
         tolerance: float = 0.05,

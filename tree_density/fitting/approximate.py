@@ -13,7 +13,7 @@ from ..distributions.tree import TreeDistribution
 from ..evaluation.gaussian_form import GaussianForm
 from ..evaluation.table_form import TableForm
 from ..factors.base import Factor
-from ..information.pairs import Penalty
+from ..information.penalties import Penalty
 from ..models.density import TreeDensity
 from ..randomness import foreign_draws, seeded
 from ..schema import Discrete
@@ -36,7 +36,7 @@ def approximate(
     constraints: Constraints | None = None,
     factor: str | type[Factor] | None = None,
     discrete: Discrete = None,
-    penalty: Penalty = "aic",
+    penalty: Penalty = "auto",
     smoothing: float | None = None,
     num_samples: int | None = None,
     training: Training | None = None,

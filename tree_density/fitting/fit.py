@@ -11,7 +11,7 @@ import torch
 from ..data.processes import ProcessGroup
 from ..data.reading import read_rows
 from ..factors.base import Factor
-from ..information.pairs import Penalty, charge_for
+from ..information.penalties import Penalty, charge_for
 from ..models.density import TreeDensity, checked_components, rebuild
 from ..models.grouping import continuous_family
 from ..schema import Discrete
@@ -37,7 +37,7 @@ def fit(
     discrete_factor: Literal["auto", "table", "logistic"] = "auto",
     structure: Any = None,
     constraints: Constraints | None = None,
-    penalty: Penalty = "aic",
+    penalty: Penalty = "auto",
     smoothing: float | None = None,
     context: Any = None,
     weights: Any = None,
@@ -64,7 +64,8 @@ def fit(
             every column of integer or bool data, and float columns of repeated whole numbers from 0 to 20.
         structure: A `Structure`, `(parent, child)` pairs or a networkx graph, to use as it is.
         constraints: Limits on the learned structure.
-        penalty: What an edge must pay for its degrees of freedom: `"aic"`, `"bic"` or `"none"`.
+        penalty: `"auto"` keeps an edge if it is expected to gain on new rows, allowing for how many pairs were
+            compared. `"aic"` and `"bic"` charge for its degrees of freedom, and `"none"` keeps every edge.
         smoothing: Pseudo-counts for each table cell; 0 is maximum likelihood. By default each table
             chooses its own by leave-one-out likelihood.
         context: (rows, c) values that every factor also sees. `model(c)` is then f(x | c).
@@ -111,7 +112,7 @@ def learn_structure(
     components: int | Literal["auto"] = 1,
     discrete: Discrete = None,
     constraints: Constraints | None = None,
-    penalty: Penalty = "aic",
+    penalty: Penalty = "auto",
     smoothing: float | None = None,
     context: Any = None,
     weights: Any = None,
@@ -137,7 +138,7 @@ def trade_off(
     factor: str | type[Factor] = "flow",
     discrete: Discrete = None,
     constraints: Constraints | None = None,
-    penalty: Penalty = "aic",
+    penalty: Penalty = "auto",
     smoothing: float | None = None,
     context: Any = None,
     weights: Any = None,

@@ -5,7 +5,7 @@ from dataclasses import replace
 from ..data.rows import Rows
 from ..evaluation.table_form import holds_only_tables
 from ..information.counts import PairCounts
-from ..information.pairs import cautious_gains, charge_for
+from ..information.edges import edge_gains
 from ..models.density import TreeDensity
 from ..randomness import seeded
 from ..search.spanning import spanning_forest
@@ -73,7 +73,7 @@ def completed(rows: Rows, recipe: Recipe, training: Rows | None = None) -> Rows:
     """`rows`, with their gaps drawn from a tree that is fitted to them, or to other `training` rows."""
     training, rows = training or rows, rows.resident
     with seeded(recipe.seed):
-        gains, _ = cautious_gains(training, recipe.estimator, charge_for("aic", training.count))
+        gains = edge_gains(training, recipe.estimator, "auto").gains
         filled = from_own_columns(training.resident, training.resident)
         tree = fit_factors(spanning_forest(gains, 0.0), filled, None, _first_round(recipe, training.resident))
         return from_model(tree.factorisation(), rows, filled, 1)

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from ..data.rows import Rows
 from ..information.counts import PairCounts
-from ..information.pairs import Penalty
+from ..information.penalties import Penalty
 from ..randomness import seeded
 from ..search.constraints import Constraints
 from ..structure import Structure

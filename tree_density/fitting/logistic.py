@@ -9,7 +9,6 @@ from torch import Tensor
 from ..data.rows import Rows
 from ..information.counts import PairCounts
 from ..information.gram import mirrored
-from ..information.pairs import charge_for
 from ..information.regression_families import GaussianScorer
 from ..models.density import TreeDensity
 from ..search.ordered import earlier_parents, prim_order
@@ -61,7 +60,7 @@ def logistic_structure(rows: Rows, recipe: Recipe, request: Request) -> Structur
     if limit <= 1 or not problem.is_free:
         return problem.solve(limit, recipe.seed)
     counts = counts or PairCounts.of(rows)
-    least = max(6 / rows.count, 2 * charge_for(request.penalty, rows.count))
+    least = max(6 / rows.count, 2 * problem.charge)
     return earlier_parents(
         _correlation(counts).float(), counts.indicators.owners, prim_order(problem.gains), limit, least
     )

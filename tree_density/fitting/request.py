@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..data.rows import Rows
-from ..information.pairs import Penalty
+from ..information.penalties import Penalty
 from ..models.density import TreeDensity
 from ..search.constraints import Constraints
 from ..structure import Structure

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..data.rows import Rows
 from ..factors.gaussian import LinearGaussian
-from ..information.pairs import Penalty
+from ..information.penalties import Penalty
 from ..search.constraints import Constraints, complexity
 from ..structure import Structure
 from .factors import Recipe, fit_factors

@@ -1,9 +1,7 @@
 """Posing the search for a structure that suits the rows and a family of factors."""
 
-from dataclasses import replace
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from ..data.rows import Rows
@@ -11,14 +9,10 @@ from ..factors.flow import Flow
 from ..factors.gaussian import LinearGaussian
 from ..information.counts import PairCounts
 from ..information.direction import reversal_gains
-from ..information.families import MixedScorer, Scorer
-from ..information.pairs import Penalty, cautious_gains, charge_for
-from ..information.regression_families import FeatureScorer, GaussianScorer
-from ..information.table_families import CountScorer
-from ..schema import Schema
+from ..information.edges import class_edge_gains, edge_gains, family_scorer
+from ..information.penalties import Penalty
 from ..search.constraints import Constraints
 from ..search.networks import Problem
-from ..tensors import index
 from .factors import Recipe
 from .residuals import within_classes, without_context
 
@@ -41,27 +35,22 @@ def pose(
             within_classes(rows, labels),
             labels.unique(return_inverse=True)[1] if len(schema.discrete) else None,
         )
-    charge = charge_for(penalty, plain.count)
-    counts = None
-    if labels is not None and not len(schema.continuous):
-        gains = _gains_by_class(rows, labels, charge)
+    if labels is None:
+        edges = edge_gains(plain, recipe.estimator, penalty)
     else:
-        gains, counts = cautious_gains(plain, recipe.estimator, charge)
-        if labels is not None:
-            discrete = index(schema.discrete, rows.device)
-            gains[discrete[:, None], discrete] = _gains_by_class(rows, labels, charge)
-
-    def make_scorer() -> Scorer:
-        if not len(schema.discrete):
-            return GaussianScorer.of(plain, charge) if is_linear else FeatureScorer(plain, charge, gains)
-        tables = CountScorer(plain if labels is None else rows, charge, labels)
-        if not len(schema.continuous):
-            return tables
-        return MixedScorer(schema.array > 0, tables, FeatureScorer(plain, charge, None if is_linear else gains))
-
+        edges = class_edge_gains(rows, labels, plain, recipe.estimator, penalty)
+    make_scorer = partial(family_scorer, rows, labels, plain, penalty, None if is_linear else edges.gains)
     directions = partial(reversal_gains, plain, linear=is_linear, ranked=recipe.family is Flow)
-    problem = Problem(schema, gains, make_scorer, charge, constraints, directions if len(schema.continuous) else None)
-    return problem, counts if is_plain else None
+    problem = Problem(
+        schema,
+        edges.gains,
+        make_scorer,
+        edges.charge,
+        constraints,
+        directions if len(schema.continuous) else None,
+        edges.support,
+    )
+    return problem, edges.counts if is_plain else None
 
 
 def _classes(rows: Rows) -> Tensor | None:
@@ -70,15 +59,3 @@ def _classes(rows: Rows) -> Tensor | None:
         return None
     classes, labels = rows.context.unique(dim=0, return_inverse=True)
     return labels if len(classes) <= min(_MAX_CLASSES, rows.count / 10) else None
-
-
-def _gains_by_class(rows: Rows, labels: Tensor, charge: float) -> Tensor:
-    """The discrete pairs' exact conditional information, less its charge."""
-    discrete = rows.schema.discrete
-    codes = replace(rows, values=rows.columns(discrete), schema=Schema(tuple(rows.schema.array[discrete].tolist())))
-    total = torch.zeros(len(discrete), len(discrete), dtype=rows.dtype, device=rows.device)
-    for label in range(int(labels.max()) + 1):
-        members = codes[labels == label]
-        share = members.count / rows.count
-        total.add_(cautious_gains(members, "gaussian", charge / share)[0], alpha=share)
-    return total

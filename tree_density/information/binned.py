@@ -24,11 +24,16 @@ SAMPLE_ROWS = 50_000
 _TABLE_SIZE, _TABLE_STEP = 64, 0.04  # of the square root of the Gaussian information
 
 
+def sample_size(rows: Rows) -> int:
+    """The most rows that are binned: fewer of wide data, to bound the work."""
+    return min(SAMPLE_ROWS, max(5000, 50_000_000 // len(rows.schema.continuous)))
+
+
 def binned_gains(rows: Rows, charge: float) -> Tensor:
     """(continuous, continuous then discrete): information, less `charge` nats a degree of freedom."""
     continuous = rows.schema.continuous
     size = len(continuous)
-    sample = rows.sample(min(SAMPLE_ROWS, max(5000, 50_000_000 // size)))
+    sample = rows.sample(sample_size(rows))
     values = sample.columns(continuous)
     levels = torch.empty_like(values, dtype=torch.float32, memory_format=torch.contiguous_format)
     scores = torch.empty_like(levels, dtype=torch.float64)

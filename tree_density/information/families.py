@@ -29,13 +29,13 @@ class Scorer:
 
 
 class MixedScorer(Scorer):
-    """Sends discrete children to one scorer, and continuous children to another."""
+    """Sends the children that are `chosen` to one scorer, and the others to another."""
 
     is_symmetric = False
 
-    def __init__(self, is_discrete: np.ndarray, discrete: Scorer, continuous: Scorer) -> None:
-        self.is_discrete, self.scorers = is_discrete, (continuous, discrete)
-        self.count, self.breadth = continuous.count, min(discrete.breadth, continuous.breadth)
+    def __init__(self, chosen: np.ndarray, for_chosen: Scorer, for_others: Scorer) -> None:
+        self.chosen, self.scorers = chosen, (for_others, for_chosen)
+        self.count, self.breadth = for_others.count, min(for_chosen.breadth, for_others.breadth)
 
     def __call__(self, families: Sequence[Family], candidates: np.ndarray) -> np.ndarray:
         result = np.empty((2, *candidates.shape))
@@ -50,7 +50,7 @@ class MixedScorer(Scorer):
         return result
 
     def _by_kind(self, families: Sequence[Family]) -> Iterator[tuple[Scorer, np.ndarray, list[Family]]]:
-        kinds = self.is_discrete[[child for child, _ in families]]
+        kinds = self.chosen[[child for child, _ in families]]
         for kind, scorer in enumerate(self.scorers):
             if len(chosen := np.flatnonzero(kinds == kind)):
                 yield scorer, chosen, [families[i] for i in chosen.tolist()]

@@ -1,6 +1,5 @@
 """The mutual information of every pair of columns, whatever their kinds."""
 
-import math
 from typing import Any, Literal
 
 import numpy as np
@@ -10,15 +9,13 @@ from torch import Tensor
 from ..data.reading import read_rows
 from ..data.rows import Rows
 from ..schema import Discrete
-from ..tensors import index, own_precision, per_chunk
+from ..tensors import index, own_precision
 from .binned import binned_gains
 from .counts import MAX_INDICATORS, GappyCounts, PairCounts
 from .gaussian import Moments, gaussian_information, pairwise_correlation
-from .gram import add_products
 
 MAX_WITH_GAPS = 10_000
 Estimator = Literal["binned", "gaussian"]
-Penalty = Literal["aic", "bic", "none"]
 
 
 def mutual_information(
@@ -43,33 +40,9 @@ def mutual_information(
         return pair_gains(rows, estimator, 0.0)[0].clamp_(min=0)
 
 
-def charge_for(penalty: Penalty, count: float) -> float:
-    """What one degree of freedom costs, in nats a row."""
-    charges = {"aic": 1.0, "bic": math.log(max(count, 2)) / 2, "none": 0.0}
-    if penalty not in charges:
-        raise ValueError(f'penalty must be "aic", "bic" or "none", not {penalty!r}')
-    return charges[penalty] / count
-
-
-def cautious_gains(rows: Rows, estimator: Estimator, charge: float) -> tuple[Tensor, PairCounts | None]:
-    """`pair_gains`, less two standard errors of the extra doubt about a pair that few rows hold."""
-    gains, counts = pair_gains(rows, estimator, charge)
-    if rows.has_missing:
-        overlap = torch.zeros_like(gains)
-        for chunk in rows.chunks(per_chunk(len(gains), rows.device, least=1024)):
-            add_products(overlap, (~chunk.values.isnan()).to(gains.dtype), chunk.weights)
-        rows.processes.add(overlap)
-        overlap = (overlap.triu(1) + overlap.triu(1).T).sub_(3).clamp_(min=1e-6)
-        # An estimate of I from N rows has a variance of about 2 I / (N - 3). Three rows say nothing at all.
-        gains -= 2 * (2 * gains.clamp(min=0)).sqrt() * (overlap.rsqrt() - overlap.max().rsqrt())
-        gains = gains.where(overlap > 0.5, gains.clamp(max=0))
-    return gains, counts
-
-
-def pair_gains(rows: Rows, estimator: Estimator, charge: float) -> tuple[Tensor, PairCounts | None]:
-    """Each pair's information less `charge` a degree of freedom, and the discrete pairs' counts."""
-    discrete, continuous = rows.schema.discrete, rows.schema.continuous
-    width = int((rows.schema.array[discrete] - 1).sum())
+def check_width(rows: Rows) -> None:
+    """Refuse rows whose pairs would not fit in memory."""
+    width = int((rows.schema.array[rows.schema.discrete] - 1).sum())
     if width > MAX_INDICATORS:
         raise ValueError(
             f"the discrete columns have {width:,} levels beyond their first, and the limit for counting "
@@ -80,6 +53,12 @@ def pair_gains(rows: Rows, estimator: Estimator, charge: float) -> tuple[Tensor,
             f"there are {len(rows.schema):,} columns, and with gaps the limit for learning a structure is "
             f"{MAX_WITH_GAPS:,}; drop columns, or pass structure="
         )
+
+
+def pair_gains(rows: Rows, estimator: Estimator, charge: float) -> tuple[Tensor, PairCounts | None]:
+    """Each pair's information less `charge` a degree of freedom, and the discrete pairs' counts."""
+    discrete, continuous = rows.schema.discrete, rows.schema.continuous
+    check_width(rows)
     counts = None
     if len(discrete):
         counts = (GappyCounts if rows.has_missing else PairCounts).of(rows)

@@ -1,5 +1,7 @@
 """Adding arrows (Williamson, 2000), with removals and reversals to mend early mistakes."""
 
+import math
+import time
 from collections.abc import Iterable
 
 import numpy as np
@@ -18,9 +20,12 @@ _MAX_RESTARTS = 24
 
 
 class Search:
-    """One structure under change. It is always acyclic, and within the constraints."""
+    """One structure under change. It is always acyclic, and within the constraints, so it can stop at any time."""
 
-    def __init__(self, scores: Scores, schema: Schema, constraints: Constraints, start: Structure) -> None:
+    def __init__(
+        self, scores: Scores, schema: Schema, constraints: Constraints, start: Structure, deadline: float = math.inf
+    ) -> None:
+        self.deadline = deadline
         self.scores, self.schema, self.constraints = scores, schema, constraints
         self.size, self.required = len(start), set(constraints.required)
         self.permitted = np.pad(constraints.permitted(self.size), (0, 1))  # the last stands for no candidate
@@ -30,6 +35,10 @@ class Search:
     @property
     def structure(self) -> Structure:
         return Structure(self.parents)
+
+    @property
+    def is_late(self) -> bool:
+        return time.monotonic() > self.deadline
 
     def _move_to(self, parents: Iterable[tuple[int, ...]]) -> None:
         """Take these parents, and make a row of bits for each node: itself, and everything below it."""
@@ -90,14 +99,14 @@ class Search:
         # A budget or a predicate makes the order matter, so then a round takes only the very heaviest.
         band = 0.5 if self.constraints.is_local else 1.0
         candidates, everything = self.scores.candidates, np.arange(self.size)
-        while True:
+        while not self.is_late:
             gains, before = self.open_gains(everything, max_parents), self.parents.copy()
-            while (top := (best := gains.max(1)).max()) > _TINY:
+            while not self.is_late and (top := (best := gains.max(1)).max()) > _TINY:
                 ready = np.flatnonzero(best >= max(band * top, _TINY))
                 changed = []
                 for child in ready[np.argsort(-best[ready], kind="stable")].tolist():
                     own = gains[child]
-                    while own[slot := own.argmax()] >= max(band * top, _TINY):
+                    while not self.is_late and own[slot := own.argmax()] >= max(band * top, _TINY):
                         if self.try_add(int(candidates[child, slot]), child):
                             changed.append(child)
                             break
@@ -147,7 +156,7 @@ class Search:
         """Reach a structure that no single change improves, and return its weight less its charges."""
         self.grow(max_parents)
         for _ in range(_MAX_PASSES if self.constraints.is_local else 0):
-            if not self.mend(max_parents):
+            if self.is_late or not self.mend(max_parents):
                 break
             self.grow(max_parents)
         return float(self.scores.own(list(enumerate(self.parents)))[1].sum())
@@ -157,7 +166,7 @@ class Search:
         best, best_parents, stalls = self.climb(max_parents), self.parents.copy(), 0
         patience = int(np.clip(200 / self.size, 2, 20))  # small graphs are cheap, and get fewer chances a try
         for _ in range(_MAX_SCREENINGS):
-            if not self.scores.rescreen(self.parents, self.permitted, max_parents):
+            if self.is_late or not self.scores.rescreen(self.parents, self.permitted, max_parents):
                 break
             before, best, best_parents = best, self.climb(max_parents), self.parents.copy()
             if best < before + 0.01 * abs(before):
@@ -165,6 +174,8 @@ class Search:
         # Without symmetry, redirecting a large graph loses more in some places than it gains in others.
         is_promising = self.constraints.order is None and (self.scores.scorer.is_symmetric or self.size <= 32)
         for _ in range(_MAX_RESTARTS if is_promising else 0):
+            if self.is_late:
+                break
             self._move_to(best_parents)
             if stalls % 2 and self.size <= AFFORDABLE:
                 self._drop_weak_arrows(random)

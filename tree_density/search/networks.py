@@ -1,6 +1,7 @@
 """The heaviest structure that the constraints allow: exact for one parent, and by local search for more."""
 
 import math
+import time
 from collections.abc import Callable
 from functools import cached_property
 
@@ -15,6 +16,7 @@ from ..tensors import index, per_chunk, spans
 from .arrows import AFFORDABLE, Search
 from .branching import maximum_branching
 from .constraints import Constraints
+from .multiplicity import credible_edges
 from .scores import Scores
 from .spanning import best_roots, spanning_forest
 
@@ -27,6 +29,7 @@ class Problem:
         make_scorer: Builds the scorer of larger families, if one is needed.
         charge: Nats a degree of freedom. With 0, even edges of no weight are kept.
         reversal_gains: For (parent, child) edges, how much better their factors would fit if reversed.
+        support: The rows behind each gain. With it, an edge must also stand out from the pairs it was chosen among.
     """
 
     def __init__(
@@ -37,13 +40,19 @@ class Problem:
         charge: float,
         constraints: Constraints | None,
         reversal_gains: Callable[[np.ndarray], np.ndarray] | None = None,
+        support: Tensor | float | None = None,
     ) -> None:
         self.schema, self.gains, self.make_scorer, self.charge = schema, gains, make_scorer, charge
         self.is_free = constraints is None or constraints == Constraints()
-        self.constraints, self.reversal_gains = constraints or Constraints(), reversal_gains
+        self.constraints, self.reversal_gains, self.support = constraints or Constraints(), reversal_gains, support
 
-    def solve(self, max_parents: int, seed: int, start: Structure | None = None) -> Structure:
-        """The best structure found. A `start` with fewer parents, from an earlier call, saves time."""
+    def solve(
+        self, max_parents: int, seed: int, start: Structure | None = None, deadline: float = math.inf
+    ) -> Structure:
+        """The best structure found. A `start` with fewer parents, from an earlier call, saves time.
+
+        Once `time.monotonic()` passes `deadline`, the search ends with the best so far, which is at least the tree.
+        """
         if max_parents == 1 and self.is_free:
             return self.tree
         constraints = self.constraints
@@ -52,16 +61,18 @@ class Problem:
             return smallest
         if max_parents == 1 and constraints.is_local:
             return self.tree
+        if self.is_free and time.monotonic() > deadline:
+            return self.tree if start is None else start
 
         def seeded(arrows: list[Edge]) -> Search:
-            search = Search(self.scores, self.schema, constraints, smallest)
+            search = Search(self.scores, self.schema, constraints, smallest, deadline)
             search.add_all(arrows, max_parents)
             return search
 
         searches = [seeded(self._heaviest_first(self.tree))]
         floor = searches[0].structure
         if start is not None:
-            searches = [Search(self.scores, self.schema, constraints, start)]
+            searches = [Search(self.scores, self.schema, constraints, start, deadline)]
         elif constraints.required:  # for a tree-augmented naive Bayes model, this is the exact optimum
             searches.append(seeded(self._best_extra_arrows(seeded([]), max_parents)))
         if not constraints.is_local:
@@ -85,7 +96,11 @@ class Problem:
         """The heaviest forest under the constraints on single arrows."""
         size, required = len(self.schema), self.constraints.required
         if not required and not self.constraints.forbidden and self.constraints.order is None:
-            return self._rooted(spanning_forest(self.gains, 0.0 if self.charge else -math.inf), None)
+            forest = spanning_forest(self.gains, 0.0 if self.charge else -math.inf)
+            if self.support is not None:
+                edges = credible_edges(forest, self.gains, self.support)
+                forest = forest if len(edges) == len(forest.edges) else Structure.from_forest(edges, size)
+            return self._rooted(forest, None)
         permitted = self.constraints.permitted(size)
         weights = np.where(permitted, self.gains.cpu().numpy(), -np.inf)
         alone = np.full(size, 1e-12 if self.charge else -1e-12)
@@ -95,7 +110,11 @@ class Problem:
                 weights[child], weights[child, parents], alone[child] = -np.inf, own, -np.inf
                 permitted[parents, child] = False
         found = maximum_branching(weights, alone)
-        return self._rooted(Structure([() if parent < 0 else (parent,) for parent in found]), permitted)
+        forest = Structure([() if parent < 0 else (parent,) for parent in found])
+        if self.support is not None:
+            edges = credible_edges(forest, self.gains, self.support, permitted | permitted.T)
+            forest = Structure.from_edges({*edges, *set(required).intersection(forest.edges)}, size)
+        return self._rooted(forest, permitted)
 
     def _rooted(self, forest: Structure, permitted: np.ndarray | None) -> Structure:
         if self.reversal_gains is None:
@@ -131,4 +150,8 @@ class Problem:
         # The best of many candidates gains about log(candidates) nats by chance, and often a nat more.
         # Akaike's charge does not cover that, so each arrow pays the difference.
         arrow_charge = max(0.0, math.log(4 * size) / scorer.count - self.charge) if self.charge else 0.0
+        if self.support is not None:  # where the tree finds few links, the odds against one more are longer
+            odds = max(size * (size - 1) / 2, 1) / (1 + len(self.tree.edges))
+            rows = min(scorer.count, float(torch.as_tensor(self.support).max()))
+            arrow_charge = max(arrow_charge, math.log(odds) / rows)
         return Scores(scorer, torch.cat(parts).cpu().numpy(), arrow_charge)
