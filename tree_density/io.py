@@ -2,12 +2,14 @@
 
 import json
 import os
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from .files import replacing
@@ -17,8 +19,10 @@ _KEY = "tree_density"
 
 
 def write(path: str | os.PathLike[str], description: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
-    metadata = {_KEY: json.dumps({"format": FORMAT, **description}, separators=(",", ":"))}
-    data = safetensors.torch.save({name: tensor.contiguous() for name, tensor in tensors.items()}, metadata)
+    description = {"format": FORMAT, **description}
+    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    metadata = {_KEY: _text(description | {"checksum": _checksum(description, tensors)})}
+    data = safetensors.torch.save(tensors, metadata)
     with replacing(path) as partial:
         partial.write_bytes(data)
 
@@ -41,6 +45,23 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor
             f"{path} has format {description['format']}, from a later version of tree-density; "
             f"this one reads formats up to {FORMAT}, so upgrade it"
         )
+    if "checksum" in description and description.pop("checksum") != _checksum(description, tensors):
+        raise ValueError(f"{path} is damaged: its contents do not match its checksum")
     if description["format"] == 1:
         description |= {"components": 1, "discrete_factor": "table", "history": []}
     return description, tensors
+
+
+def _text(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def _checksum(description: dict[str, Any], tensors: Mapping[str, Tensor]) -> str:
+    """CRC-32, which finds accidental damage at the speed of a copy."""
+    crc = zlib.crc32(_text(description).encode())
+    for name, tensor in sorted(tensors.items()):
+        crc = zlib.crc32(_text([name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape)]).encode(), crc)
+        if tensor.numel():
+            # A dimension of size 1 may have any stride, and a view as bytes needs 1.
+            crc = zlib.crc32(tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data, crc)
+    return f"{crc:08x}"

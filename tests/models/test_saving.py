@@ -2,6 +2,10 @@ import copy
 import json
 import os
 import pickle
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pandas as pd
@@ -31,7 +35,7 @@ def test_format_2_opens_with_the_same_scores(name, device):
     )
     rows = record["rows"]
     scores = model.score(pd.DataFrame(rows)) if name == "table" else model().log_prob(torch.tensor(rows)).tolist()
-    assert scores == pytest.approx(record["scores"], abs=1e-3)
+    assert scores == pytest.approx(record["scores"], abs=1e-4)
 
 
 def test_names_and_the_random_stream_survive_loading(tmp_path):
@@ -59,6 +63,58 @@ def test_bad_files_say_what_is_wrong(tmp_path, spoil, message):
     path.write_bytes(spoil(path.read_bytes()))
     with pytest.raises(ValueError, match=message):
         td.load(path)
+
+
+def test_no_changed_byte_gives_another_model(tmp_path):
+    path, model = tmp_path / "model", shaken(td.TreeDensity(td.Structure([(), (0,)], ["a", "b"]), factor="gaussian"))
+    model.save(path)
+    whole, refused = path.read_bytes(), set()
+    for place, byte in enumerate(whole):
+        path.write_bytes(whole[:place] + bytes([byte ^ 1]) + whole[place + 1 :])
+        try:
+            loaded = td.load(path)
+        except ValueError:
+            refused.add(place)
+        else:
+            assert loaded.description() == model.description()
+            assert_close(loaded.state_dict(), model.state_dict(), atol=0, rtol=0)
+    name = whole.index(b"checksum")  # without that key, the rest is an intact file of the older kind
+    assert refused == set(range(len(whole))) - set(range(name, name + len("checksum")))
+
+
+def test_a_damaged_table_model_is_refused(tmp_path):
+    path, data = tmp_path / "model", pd.DataFrame({"größe": torch.randn(50).tolist(), "kind": ["a", "b"] * 25})
+    td.fit_table(data, factor="gaussian").save(path)
+    assert list(td.load(path).sample(1).columns) == ["größe", "kind"]
+    whole = path.read_bytes()
+    for damaged in whole.replace(b"kind", b"mind"), whole[:-1] + bytes([whole[-1] ^ 1]):
+        path.write_bytes(damaged)
+        with pytest.raises(ValueError, match="checksum"):
+            td.load(path)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="elsewhere SIGTERM cannot be caught")
+def test_sigterm_during_a_write_leaves_only_the_earlier_file(tmp_path):
+    (path := tmp_path / "model").write_text("earlier")
+    program = """
+import signal, sys
+from tree_density.files import replacing
+with replacing(sys.argv[1]) as partial:
+    partial.write_text("half")
+    signal.raise_signal(signal.SIGTERM)
+"""
+    assert subprocess.run([sys.executable, "-c", program, path], cwd=DATA.parents[1]).returncode == -signal.SIGTERM
+    assert list(tmp_path.iterdir()) == [path]
+    assert path.read_text() == "earlier"
+
+
+def test_saving_from_any_thread_leaves_the_signal_handler_as_it_was(tmp_path):
+    model, handler = td.TreeDensity(chain(2)), signal.getsignal(signal.SIGTERM)
+    model.save(tmp_path / "main")
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(model.save, tmp_path / "other").result()
+    assert signal.getsignal(signal.SIGTERM) == handler
+    assert (tmp_path / "main").read_bytes() == (tmp_path / "other").read_bytes()
 
 
 def test_interrupted_save_keeps_the_earlier_file(tmp_path, monkeypatch):
