@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..randomness import foreign_draws, seeded
-from ..schema import Discrete, Schema, infer_schema
+from ..schema import Discrete, Schema, Summary, infer_schema
 from ..tensors import as_tensor
 from .processes import ProcessGroup
 from .rows import Rows, joined
@@ -19,6 +19,8 @@ from .sources import BATCH_CELLS, Part, gives_batches, is_sparse, source_of
 from .stream import RESIDENT_BYTES, Stream
 
 MAX_VARIABLES = 40_000
+_EXACT_IN_FLOAT32 = 1 << 24
+_FEWEST_STEPS, _AMPLE_STEPS = 64, 4096  # between neighbouring floats, across the range of a column
 Device = torch.device | str | None
 
 
@@ -52,6 +54,8 @@ def read_rows(
                     rows.values, allow_missing=True
                 )  # with the caller's row numbers
                 rows = rows[rows.row_weights > 0]
+    if rows.dtype != torch.float64 and _needs_float64(rows):
+        rows = replace(rows, dtype=torch.float64).standing_for(rows.whole)
     parts = {"x": rows}
     if rows.has_missing and (is_empty := rows.summary.has_missing & (rows.summary.low > rows.summary.high)).any():
         raise ValueError(f"column {is_empty.argmax()} of x is all gaps (NaN), so nothing can be learned of it; drop it")
@@ -64,6 +68,7 @@ def read_rows(
             else held_out
         )
     schema = infer_schema([part.summary for part in parts.values()], discrete, rows.count)
+    _check_resolution(rows)
     for name, part in parts.items():
         if part.whole is None:
             schema.check(part.values, name, part.summary, allow_missing=True)
@@ -71,6 +76,32 @@ def read_rows(
             part.whole.check(schema)
         object.__setattr__(part, "schema", schema)  # in place, to keep the cached summary
     return rows, parts.get("validation")
+
+
+def _needs_float64(rows: Rows) -> bool:
+    """Whether float32 would round the rows' integers, or blur the spread of them or of their context."""
+    wide = torch.int32, torch.int64, torch.float64
+    summaries = [rows.summary] if rows.values.dtype in wide else []
+    if rows.context is not None and rows.context.dtype in wide:
+        summaries.append(Summary(rows.context))
+    for summary in summaries:
+        size, span = np.maximum(-summary.low, summary.high), summary.high - summary.low
+        is_rounded = (size > _EXACT_IN_FLOAT32) & (not summary.x.is_floating_point())
+        if (is_rounded | (span > 0) & (span < _AMPLE_STEPS * size / _EXACT_IN_FLOAT32)).any():
+            return True
+    return False
+
+
+def _check_resolution(rows: Rows) -> None:
+    """Refuse a column of integers so large, and so close together, that even float64 loses their spread."""
+    if rows.values.dtype == torch.int64:
+        low, high = rows.summary.low, rows.summary.high
+        step = np.spacing(np.maximum(-low, high))
+        for column in np.flatnonzero((step > 1) & (high - low < _FEWEST_STEPS * step)):
+            if (cells := rows.values[:, column]).min() < cells.max():
+                raise ValueError(
+                    f"column {column} of x varies too little about {int(cells[0]):,} for float64; subtract an offset"
+                )
 
 
 def _batch(x: Any, weights: Any, context: Any, device: Device) -> Rows:

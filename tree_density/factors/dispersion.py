@@ -41,7 +41,7 @@ class Dispersion:
         if not self.fades:
             return self.prior_rows
         # However many rows are tied, they say nothing of how far the first one to differ will be.
-        return self.prior_rows / (1 + (count / _MANY_ROWS) ** 3 * ~is_tied)
+        return self.prior_rows * (-count / _MANY_ROWS * ~is_tied).exp()
 
     def fit_levels(self, sweeps: int) -> None:
         """Greedy block coordinate ascent: each pass solves, at each node, the discrete parent that gains most."""
@@ -104,19 +104,21 @@ class Dispersion:
             trust = (1 - freedom / evidence).where(evidence > bound, 0)
             if not trust.any():
                 return False
-        change = trust * self._ascend(gram, basis, trust > 0)
+        # The regression of the squared residuals on z: for a one-hot context, each level's variance.
+        variances = (basis @ (basis.mT @ (score / mean * (2 * bias).exp())[:, :, None])).mT
+        change = trust * self._ascend(gram, basis, variances, trust > 0)
         bias += change[:, :1]
         weight[:, 0] += change[:, 1:]
         return bool((change[:, None] @ gram @ change[:, :, None] > _TOLERANCE * count[:, None]).any())
 
-    def _ascend(self, gram: Tensor, basis: Tensor, is_active: Tensor) -> Tensor:
+    def _ascend(self, gram: Tensor, basis: Tensor, variances: Tensor, is_active: Tensor) -> Tensor:
         """The best change to the coefficients of z. A step that does not gain is halved."""
         count, intercept = gram[:, :1, 0], basis.mT @ gram[:, :, :1]  # e_0, in the basis in which A = I
         change, step = torch.zeros_like(gram[:, 0]), torch.zeros_like(gram[:, 0])
         best = torch.full_like(count, -math.inf)
         for _ in range(_MAX_CONTEXT_STEPS):
             trial = change + step
-            (weighted,) = self.expect(partial(self._trial_sums, trial, basis))
+            (weighted,) = self.expect(partial(self._trial_sums, trial, basis, variances))
             objective = -(trial * gram[:, 0]).sum(1, keepdim=True) - weighted[:, :1, 0] / 2
             gains = (objective >= best) & weighted.isfinite().flatten(1).all(1, keepdim=True)
             change, best = trial.where(gains, change), objective.where(gains, best)
@@ -139,13 +141,15 @@ class Dispersion:
         squares = weigh(ratios.square(), batch.weights).sum(1, keepdim=True)
         return weighted @ features.mT, (weighted @ ratios[:, :, None])[:, :, 0], squares
 
-    def _trial_sums(self, change: Tensor, basis: Tensor, batch: Batch, covariance: Tensor | None) -> tuple[Tensor]:
+    def _trial_sums(
+        self, change: Tensor, basis: Tensor, variances: Tensor, batch: Batch, covariance: Tensor | None
+    ) -> tuple[Tensor]:
         """B, as it would be after a `change` to the coefficients."""
         features, ratios = self._features(batch), self.ratios(batch, covariance)
         if self.prior_rows:
             # A row's leverage is one over the size of its level, if the context is one-hot.
             leverage = (basis.mT @ features).square().sum(1).clamp(min=TINY)
-            imagined = leverage * self._imagined(1 / leverage, ratios * (2 * self.log_scale.bias[:, 0]).exp() < _TIED)
+            imagined = leverage * self._imagined(1 / leverage, (variances @ features)[:, 0].abs() < _TIED)
             ratios = (ratios + imagined) / (1 + imagined)
         ratios = ratios * (-2 * change[:, None] @ features)[:, 0].clamp(max=300).exp()
         return (weigh(features, weigh(ratios, batch.weights)) @ features.mT,)
