@@ -4,7 +4,7 @@ Inside `seeded` they come from generators that the call owns, so threads cannot 
 Outside it they come from torch's global stream, as Pyro expects. Nothing here reseeds that stream.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache
@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 _streams: ContextVar[tuple[int, dict[torch.device, torch.Generator]] | None] = ContextVar("streams", default=None)
 
@@ -42,6 +42,15 @@ def generator(device: torch.device | str | None) -> torch.Generator | None:
     return generators[device]
 
 
+def replayable(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, drawing the same numbers at every call, as a backward pass that repeats it needs.
+
+    Outside `seeded`, torch's checkpoint would do that by rewinding the global stream under other threads.
+    """
+    seed = int(torch.randint(1 << 62, (), device="cpu", generator=generator("cpu")))
+    return seeded(seed)(function)
+
+
 def normal(like: Tensor, *shape: int) -> Tensor:
     """Standard normal draws with the dtype and device of `like`, and by default its shape."""
     return (like.new_empty(shape) if shape else torch.empty_like(like)).normal_(generator=generator(like.device))
@@ -64,6 +73,13 @@ def foreign_draws() -> Iterator[None]:
 
 class _PassGenerator(TorchDispatchMode):
     """A mode is local to its thread, and sees each kernel however deeply a Python function calls it."""
+
+    # The base class also saves and restores flags for the whole process, which two threads could leave set.
+    def __enter__(self) -> None:
+        _push_mode(self)
+
+    def __exit__(self, *_: object) -> None:
+        _pop_mode()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

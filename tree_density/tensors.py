@@ -65,9 +65,12 @@ def spans(length: int, step: int) -> list[slice]:
 
 
 def recomputed(function: Callable[..., Any], *arguments: Any, if_: bool = True) -> Any:
-    """Call `function`, and have the backward pass call it again instead of keeping its work."""
+    """Call `function`, and have the backward pass call it again instead of keeping its work.
+
+    A function that draws random numbers must be `replayable`.
+    """
     if if_ and torch.is_grad_enabled():
-        return checkpoint(function, *arguments, use_reentrant=False)
+        return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
     return function(*arguments)
 
 

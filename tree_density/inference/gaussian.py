@@ -15,7 +15,7 @@ class GaussianPosterior:
 
     Args:
         parents: (variables, slots), with d in an empty slot.
-        slopes: Likewise, with 0 in an empty slot.
+        slopes: Likewise, with 0 in an empty slot. In a network they may differ by row, along a last axis.
         offset: (variables, rows or 1), and so is `scale`.
         values: (variables, rows).
     """
@@ -26,18 +26,18 @@ class GaussianPosterior:
 
     def __init__(self, parents: Tensor, slopes: Tensor, offset: Tensor, scale: Tensor, values: Tensor) -> None:
         self.parents, self.slopes, self.offset, self.scale = parents, slopes, offset, scale
-        self.gaps = values.isnan()
-        self.known = values.masked_fill(self.gaps, 0)
+        self.missing = values.isnan()
+        self.known = values.masked_fill(self.missing, 0)
         self.members = torch.cat([parents, torch.arange(len(parents), device=parents.device)[:, None]], 1)
 
     def residuals(self, x: Tensor) -> Tensor:
         padded = pad(x, (0, 0, 0, 1))
-        return (x - self.offset - (self.slopes[:, :, None] * padded[self.parents]).sum(1)) / self.scale
+        return (x - self.offset - (torch.atleast_3d(self.slopes) * padded[self.parents]).sum(1)) / self.scale
 
     def log_evidence(self) -> Tensor:
         """(rows,). A Gaussian's integral is its peak times its volume."""
         peak = -0.5 * self.residuals(self.mean).square().sum(0) - self.scale.log().sum(0)
-        return peak + self.log_volume - (~self.gaps).sum(0).double() * math.log(2 * math.pi) / 2
+        return peak + self.log_volume - (~self.missing).sum(0).double() * math.log(2 * math.pi) / 2
 
     def variance(self) -> Tensor:
         """(variables, rows)."""
@@ -58,11 +58,11 @@ class ForestPosterior(GaussianPosterior):
     def __init__(self, levels: Levels, *equations: Tensor) -> None:
         super().__init__(*equations)
         slope, self.levels = self.slopes.sum(1, keepdim=True), levels
-        pull = slope * ~self.gaps / self.scale.square()
+        pull = slope * ~self.missing / self.scale.square()
         own = torch.stack([pull * slope, pull * (self.known - self.offset)], 1)
         # A cell that is present is a root of no spread: it passes nothing on.
-        slope, variance = slope * self.gaps, self.scale.square() * self.gaps
-        offset = torch.where(self.gaps, self.offset, self.known)
+        slope, variance = slope * self.missing, self.scale.square() * self.missing
+        offset = torch.where(self.missing, self.offset, self.known)
         slopes, offsets, variances = map(levels.split, (slope, offset, variance))
 
         def send(level: int, sums: Tensor) -> Tensor:
@@ -75,14 +75,14 @@ class ForestPosterior(GaussianPosterior):
         shrink = 1 / (1 + variance * precision)
         self.slope, self.spread = slope * shrink, self.scale * shrink.sqrt()
         self.mean = self._sweep(self.slope, (offset + variance * weighted) * shrink)
-        self.log_volume = (self.spread.log() * self.gaps).sum(0)
+        self.log_volume = (self.spread.log() * self.missing).sum(0)
 
     def _sweep(self, slope: Tensor, offset: Tensor) -> Tensor:
         slopes, offsets = self.levels.split(slope), self.levels.split(offset)
         return self.levels.downward(offsets[0], lambda level, x: torch.addcmul(offsets[level], slopes[level], x))
 
     def variance(self) -> Tensor:
-        return self._sweep(self.slope.square(), self.spread.square() * self.gaps)
+        return self._sweep(self.slope.square(), self.spread.square() * self.missing)
 
     def family_covariance(self) -> Tensor:
         own = self.variance()
@@ -92,7 +92,7 @@ class ForestPosterior(GaussianPosterior):
         return torch.stack([above, self.slope * above, self.slope * above, own], 1).unflatten(1, (2, 2))
 
     def deviations(self, noise: Tensor) -> Tensor:
-        return self._sweep(self.slope[:, :, None], (self.spread * self.gaps)[:, :, None] * noise)
+        return self._sweep(self.slope[:, :, None], (self.spread * self.missing)[:, :, None] * noise)
 
 
 class NetworkPosterior(GaussianPosterior):
@@ -100,11 +100,14 @@ class NetworkPosterior(GaussianPosterior):
 
     def __init__(self, *equations: Tensor) -> None:
         super().__init__(*equations)
-        count = self.gaps.sum(0)
+        count = self.missing.sum(0)
         self.width = width = int(count.max()) + 1  # the last place takes whatever is not a gap
-        self.place = pad(torch.where(self.gaps, self.gaps.cumsum(0) - 1, width - 1), (0, 0, 0, 1), value=width - 1).T
+        self.place = pad(
+            torch.where(self.missing, self.missing.cumsum(0) - 1, width - 1), (0, 0, 0, 1), value=width - 1
+        ).T
         self.places = self.place[:, self.members]
-        contrast = (pad(-self.slopes, (0, 1), value=1.0) / self.scale.T[:, :, None]) * (self.places < width - 1)
+        contrast = pad(-torch.atleast_3d(self.slopes).permute(2, 0, 1), (0, 1), value=1.0) / self.scale.T[:, :, None]
+        contrast = contrast * (self.places < width - 1)
         self.pairs = (self.places[..., None] * width + self.places[..., None, :]).flatten(1)
         products = (contrast[..., None] * contrast[..., None, :]).flatten(1)
         precision = contrast.new_zeros(len(count), width * width).scatter_add(1, self.pairs, products)
@@ -122,6 +125,16 @@ class NetworkPosterior(GaussianPosterior):
         """From (rows, places, count) whitened values to (variables, rows, count)."""
         own = torch.linalg.solve_triangular(self.root.mT, white, upper=True) * self.is_used[:, :, None]
         return own.take_along_dim(self.place[:, :-1, None], 1).transpose(0, 1)
+
+    def log_densities(self, x: Tensor) -> Tensor:
+        """Terms like the (variables, rows, count) `x`. Over any independent group they sum to its log-density."""
+        places = self.place[:, :-1, None].expand(-1, -1, x.shape[2])
+        deviations = (x - self.mean[:, :, None]).where(self.missing[:, :, None], 0).transpose(0, 1)
+        white = self.root.mT @ deviations.new_zeros(len(places), self.width, x.shape[2]).scatter_add(
+            1, places, deviations
+        )
+        terms = self.root.diagonal(dim1=1, dim2=2).log()[:, :, None] - (white.square() + math.log(2 * math.pi)) / 2
+        return (terms * self.is_used[:, :, None]).gather(1, places).transpose(0, 1)
 
     @cached_property
     def _covariance(self) -> Tensor:

@@ -45,6 +45,12 @@ class Evidence(NamedTuple):
         """Columns for `Term.read`, with zeros in the gaps."""
         return pad(self.values.masked_fill(self.values.isnan(), 0), (0, 0, 0, 1))
 
+    def under(self, model: Factorisation, labels: Tensor) -> "Evidence":
+        """The rows under each of a mixture's components `labels` in turn."""
+        contexts = self.values.new_empty(0, 1) if self.contexts is None else self.contexts
+        labelled = model.with_component(contexts.repeat(1, len(labels)), labels.repeat_interleave(contexts.shape[1]))
+        return Evidence(self.values.repeat(1, len(labels)), labelled)
+
     def select(self, rows: Tensor) -> "Evidence":
         is_shared = self.contexts is None or self.contexts.shape[1] == 1
         return Evidence(self.values[:, rows], self.contexts if is_shared else self.contexts[:, rows // self.run])  # type: ignore[index]

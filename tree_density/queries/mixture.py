@@ -26,12 +26,6 @@ class MixtureEngine(Engine):
         self.inner, self.block_cells, self.context_cost = inner, inner.block_cells, inner.context_cost
         self.cost = max(inner.cost, model.layout.components)
 
-    def _under(self, evidence: Evidence, labels: Tensor) -> Evidence:
-        """The rows under each of `labels` in turn."""
-        contexts = evidence.values.new_empty(0, 1) if evidence.contexts is None else evidence.contexts
-        own = self.model.with_component(contexts.repeat(1, len(labels)), labels.repeat_interleave(contexts.shape[1]))
-        return Evidence(evidence.values.repeat(1, len(labels)), own)
-
     def _batches(self, evidence: Evidence, labels: Tensor) -> tuple[Tensor, ...]:
         cost = evidence.rows * self.inner.cost + evidence.rows // evidence.run * self.inner.context_cost
         return labels.split(per_chunk(cost, labels.device, self.block_cells))
@@ -45,17 +39,17 @@ class MixtureEngine(Engine):
         labels = is_likely.any(1).nonzero()[:, 0]
         if not isinstance(self.inner, QuadratureEngine):  # then rows are too cheap to pick out
             rows = torch.arange(evidence.rows, device=labels.device)
-            yield from ((own, rows, self._under(evidence, own)) for own in self._batches(evidence, labels))
+            yield from ((own, rows, evidence.under(self.model, own)) for own in self._batches(evidence, labels))
             return
         for label in labels.split(1):
             (rows,) = is_likely[label[0]].nonzero(as_tuple=True)
-            yield label, rows, self._under(evidence.select(rows), label)
+            yield label, rows, evidence.select(rows).under(self.model, label)
 
     def _scores(self, engine: Engine, evidence: Evidence) -> Tensor:
         batches = self._batches(evidence, torch.arange(self.model.layout.components, device=evidence.values.device))
 
         def score(labels: Tensor) -> Tensor:
-            return engine.log_evidence(self._under(evidence, labels)).view(len(labels), -1)
+            return engine.log_evidence(evidence.under(self.model, labels)).view(len(labels), -1)
 
         return torch.cat([recomputed(score, labels, if_=len(batches) > 1) for labels in batches])
 
