@@ -42,6 +42,11 @@ def generator(device: torch.device | str | None) -> torch.Generator | None:
     return generators[device]
 
 
+def has_drawn() -> bool:
+    """Whether anything has asked for a generator in the innermost `seeded` block."""
+    return (streams := _streams.get()) is not None and bool(streams[1])
+
+
 def replayable(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, drawing the same numbers at every call, as a backward pass that repeats it needs.
 

@@ -2,9 +2,9 @@
 
 import math
 import operator
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -21,9 +21,10 @@ def as_tensor(data: Any, name: str) -> Tensor:
             raise TypeError(f"{name} must hold real numbers, not {array.dtype}; code categories as 0..K-1")
         if not array.dtype.isnative or min(array.strides, default=0) < 0:
             array = array.astype(array.dtype.newbyteorder("="), order="C")
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # we only read it
-            data = torch.from_numpy(array)
+        if not array.flags.writeable:  # we only read it, and a filter on torch's warning would reach every thread
+            interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+            array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+        data = torch.from_numpy(array)
     if data.is_complex() or data.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor of real numbers, not {data.layout} of {data.dtype}")
     if data.dtype == torch.bool:

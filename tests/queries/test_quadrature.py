@@ -20,13 +20,20 @@ class Disguised(LinearGaussian):
     """A linear Gaussian that the library does not know to be one."""
 
 
-def twins(structure, correlation=None):
+class WithoutQuantiles(Disguised):
+    """It allows no Gaussian proposal, which leaves likelihood weighting."""
+
+    def from_noise(self, noise, given):
+        raise NotImplementedError
+
+
+def twins(structure, correlation=None, family=Disguised):
     exact = shaken(td.TreeDensity(structure, factor="gaussian"), 0.5)
     if correlation is not None:
         factor = exact.groups[0].factor.requires_grad_(False)
         factor.loc.weight.fill_(correlation), factor.loc.bias.zero_(), factor.log_scale.bias.zero_()
         factor.log_scale.bias[1:] = math.log1p(-(correlation**2)) / 2
-    disguised = td.TreeDensity(structure, factor=Disguised).double()
+    disguised = td.TreeDensity(structure, factor=family).double()
     disguised.load_state_dict(exact.state_dict())
     return exact, disguised
 
@@ -190,12 +197,12 @@ def test_monte_carlo_meets_its_tolerance():
     draws = f.condition(x[:4]).sample((4000,))
     assert_close(draws.std(0), truth.stddev[:4], atol=1e-9, rtol=0.08)
     assert_close(f.marginal(3).icdf(0.9), exact().marginal(3).icdf(torch.tensor(0.9)), atol=0.15, rtol=0)
-    f.log_prob(x).mean().backward(), exact().log_prob(x).mean().backward()
+    f.with_tolerance(0.005).log_prob(x).mean().backward(), exact().log_prob(x).mean().backward()
     assert_close(*([own.grad for own in model.parameters()] for model in (exact, disguised)), atol=0.02, rtol=0.02)
 
 
 def test_a_tolerance_out_of_reach_is_an_error_or_a_report():
-    f, x = twins(DIAMOND, 0.999999)[1](), torch.tensor([NAN, 1, 1, 2])
+    f, x = twins(DIAMOND, 0.999999, WithoutQuantiles)[1](), torch.tensor([NAN, 1, 1, 2])
     with pytest.raises(ValueError, match="out of reach"):
         f.with_tolerance(0.01, max_draws=10_000).log_prob(x)
     errors = []

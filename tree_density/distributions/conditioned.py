@@ -3,23 +3,41 @@
 import math
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 from torch.distributions import constraints
 
+from ..evaluation.factorisation import Factorisation
+from ..evaluation.support import RowSupport
 from ..factors.table import Table
+from ..queries.importance import Tolerance
 from ..queries.query import Query
 from ..tensors import whole_number
+from .copying import Categorical, Copyable, Normal
 from .marginal import Marginal
 
-if TYPE_CHECKING:
-    from .tree import TreeDistribution
+
+class Joint(Protocol):
+    """What is conditioned: a `TreeDistribution`."""
+
+    factorisation: Factorisation
+    context: Tensor | None
+    tolerance: Tolerance | None
+
+    @property
+    def batch_shape(self) -> torch.Size: ...
+
+    def rows(self, x: Any) -> tuple[Tensor, bool]: ...
+
+    def log_prob(self, value: Any) -> Tensor: ...
+
+    def with_tolerance(self, error: float) -> "Joint": ...
 
 
-class ConditionedDistribution(dist.TorchDistribution):
+class ConditionedDistribution(Copyable, dist.TorchDistribution):
     """What `TreeDistribution.condition(x)` returns. Its batch shape is that of the rows of x.
 
     Its draws, mean and mode hold the given cells as they are.
@@ -27,7 +45,7 @@ class ConditionedDistribution(dist.TorchDistribution):
 
     arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}
 
-    def __init__(self, joint: "TreeDistribution", evidence: Tensor) -> None:
+    def __init__(self, joint: Joint, evidence: Tensor) -> None:
         self.joint, evidence = joint, evidence.to(joint.factorisation.loc.device)
         query = Query(joint.factorisation, evidence, joint.context, joint.tolerance)
         shape = torch.broadcast_shapes(query.shape, joint.batch_shape)
@@ -35,10 +53,10 @@ class ConditionedDistribution(dist.TorchDistribution):
         if shape != query.shape:
             query = Query(joint.factorisation, self.evidence, joint.context, joint.tolerance)
         self.query = query
-        super().__init__(shape, joint.event_shape, validate_args=False)
+        super().__init__(shape, evidence.shape[-1:], validate_args=False)
 
     def __repr__(self) -> str:
-        return f"ConditionedDistribution(batch_shape={tuple(self.batch_shape)}, {self.joint.structure})"
+        return f"ConditionedDistribution(batch_shape={tuple(self.batch_shape)}, {self.query.model.layout.structure})"
 
     def checked(self) -> "ConditionedDistribution":
         """Refuse evidence of probability zero, which only a table with zeros can give."""
@@ -53,7 +71,7 @@ class ConditionedDistribution(dist.TorchDistribution):
 
     @constraints.dependent_property(event_dim=1)
     def support(self) -> constraints.Constraint:
-        return self.joint.support
+        return RowSupport(self.query.model.layout.schema)
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "ConditionedDistribution":
         new = ConditionedDistribution(self.joint, self.evidence.expand(*batch_shape, -1))
@@ -81,7 +99,7 @@ class ConditionedDistribution(dist.TorchDistribution):
         rows, differs = self._merged(x)
         if differs.any():
             raise ValueError("x contradicts the earlier evidence, so together they have probability zero")
-        return self.joint.condition(rows)
+        return ConditionedDistribution(self.joint, rows).checked()
 
     def log_prob(self, value: Any) -> Tensor:
         """The log-density of the cells that were not given. A row that contradicts a given cell has -inf."""
@@ -129,8 +147,8 @@ class ConditionedDistribution(dist.TorchDistribution):
             raise ValueError(f"variable {node} is out of range for {len(schema)} variables")
         if levels := schema.levels[node]:
             own = self.query.probabilities(node)[0] if len(schema.continuous) else self._probabilities[node]
-            return dist.Categorical(own[:levels].T.reshape(*self.batch_shape, levels), validate_args=False)
+            return Categorical(own[:levels].T.reshape(*self.batch_shape, levels), validate_args=False)
         if model.is_linear:
             tiny = torch.finfo(model.loc.dtype).tiny  # a given cell has no spread
-            return dist.Normal(self.mean[..., node], self.variance[..., node].clamp(min=tiny).sqrt())
+            return Normal(self.mean[..., node], self.variance[..., node].clamp(min=tiny).sqrt())
         return Marginal(self.query, node, self.log_prob)

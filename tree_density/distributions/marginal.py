@@ -12,9 +12,10 @@ from torch.distributions import constraints
 from ..inference.grids import cell_edges, interpolate
 from ..queries.query import Query
 from ..randomness import generator
+from .copying import Copyable
 
 
-class Marginal(dist.TorchDistribution):
+class Marginal(Copyable, dist.TorchDistribution):
     """It has `log_prob`, `sample`, `mean`, `variance`, `cdf` and `icdf`, with the accuracy of its engine."""
 
     arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}

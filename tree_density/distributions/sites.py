@@ -13,6 +13,7 @@ from torch.distributions import constraints
 from ..evaluation.factorisation import Factorisation, Term
 from ..factors.base import Given
 from ..randomness import normal
+from .copying import Copyable
 
 
 def sample_sites(model: Factorisation, context: Tensor | None, names: Sequence[str] | None) -> Tensor:
@@ -36,7 +37,7 @@ def sample_sites(model: Factorisation, context: Tensor | None, names: Sequence[s
     return torch.stack(torch.broadcast_tensors(*(values[node] for node in range(size))), -1)
 
 
-class _Conditional(dist.TorchDistribution):
+class _Conditional(Copyable, dist.TorchDistribution):
     """One continuous variable, given its standardised inputs and its discrete parents' codes."""
 
     arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}

@@ -8,9 +8,10 @@ from ..evaluation.batches import flatten
 from ..evaluation.factorisation import Factorisation
 from ..evaluation.sampling import draw
 from ..factors.gaussian import noise_log_prob
+from .copying import Copyable
 
 
-class TreeTransform(Transform):
+class TreeTransform(Copyable, Transform):
     """Each variable is an increasing function of its own noise, given its parents."""
 
     domain = codomain = constraints.real_vector

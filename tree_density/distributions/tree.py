@@ -26,12 +26,13 @@ from ..schema import Schema, Summary
 from ..structure import Structure
 from ..tensors import as_tensor, recomputed, whole_number
 from .conditioned import ConditionedDistribution
+from .copying import Copyable
 from .estimates import settle
 from .sites import sample_sites
 from .transform import TreeTransform
 
 
-class TreeDistribution(dist.TorchDistribution):
+class TreeDistribution(Copyable, dist.TorchDistribution):
     r"""The density :math:`f(x) = \prod_i f_i(x_i \mid x_{pa(i)})`, as returned by calling a `TreeDensity`.
 
     Its event shape is `(variables,)`, and its batch shape is that of the context. It is a cheap view of

@@ -14,11 +14,10 @@ from torch.distributions import constraints
 
 from ..factors.table import Table
 from ..inference.marginals import TableForest
-from ..queries.base import Evidence
-from ..queries.tables import TableEngine
 from ..randomness import generator
 from ..schema import Schema
 from ..tensors import index, per_chunk, spans
+from .discrete_forest import DiscreteForest
 from .factorisation import Factorisation
 from .support import RowSupport
 
@@ -128,9 +127,9 @@ class ForestForm(TableForm):
     def __init__(self, model: Factorisation) -> None:
         self.schema, self.device = model.layout.schema, model.loc.device
         terms = [term.select(torch.arange(len(term.nodes), device=self.device), torch.float64) for term in model.terms]
-        self.engine = TableEngine(replace(model, terms=terms, loc=model.loc.double()))
-        is_level = self.engine.codes < self.engine.counts[:, None, None]
-        self.forest = TableForest(*model.layout.forest, self.engine.log_tables(None)[:, 0].exp() * is_level)
+        self.potentials = DiscreteForest(replace(model, terms=terms, loc=model.loc.double()))
+        is_level = self.potentials.codes < self.potentials.counts[:, None, None]
+        self.forest = TableForest(*model.layout.forest, self.potentials.log_tables(None)[:, 0].exp() * is_level)
 
     def marginals(self, members: np.ndarray, strides: np.ndarray, cells: int) -> Tensor:
         levels = np.append(self.schema.array, 1)[members]
@@ -159,7 +158,7 @@ class ForestForm(TableForm):
         for span in spans(len(rest), per_chunk(tables[:, 0].numel(), self.device, 1 << 23)):
             observed, own = (index(part[rest[span]].T, self.device) for part in (variables, codes))
             evidence = tables.new_full((size + 1, own.shape[1]), math.nan).scatter_(0, observed, own.double())
-            values.append(self.engine.log_evidence(Evidence(evidence[:size], None)).exp())
+            values.append(self.potentials.given(evidence[:size], None).log_terms().view(size, -1).sum(0).exp())
         return torch.cat(values)[index(np.concatenate([lone, edge, rest]).argsort(), self.device)]
 
 

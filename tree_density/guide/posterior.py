@@ -11,13 +11,14 @@ from pyro.distributions.score_parts import ScoreParts
 from torch import Tensor
 from torch.distributions import Distribution, Transform, constraints, register_kl
 
+from ..distributions.copying import Copyable
 from ..distributions.tree import TreeDistribution
 from ..factors.gaussian import noise_log_prob
 from ..randomness import normal
 from .frame import Draw, Frame
 
 
-class Posterior(dist.TorchDistribution):
+class Posterior(Copyable, dist.TorchDistribution):
     """It remembers its last draw, whose density is then free."""
 
     arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}
@@ -58,7 +59,7 @@ class Posterior(dist.TorchDistribution):
         return ScoreParts(log_prob, 0, entropy_term)  # type: ignore[arg-type]
 
 
-class PosteriorTransform(Transform):
+class PosteriorTransform(Copyable, Transform):
     """From standard normal noise to the unconstrained latents. `share` multiplies the log-Jacobian."""
 
     domain = codomain = constraints.real_vector

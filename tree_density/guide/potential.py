@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from pyro.poutine.util import prune_subsample_sites
 from torch import Tensor
 from torch.distributions import Transform, biject_to
 
-from ..randomness import foreign_draws, seeded
+from ..randomness import foreign_draws, has_drawn, seeded
 from ..tensors import per_chunk
 
 
@@ -78,7 +79,7 @@ class Potential:
     """-log p(z, data), with enumerated sites summed out. Other sites that it is not given are sampled."""
 
     def __init__(self, model: Callable[[], Any], sites: list[Site], prototype: Any) -> None:
-        self.sites = sites
+        self.sites, self.is_random = sites, True
         self.values = {site.name: prototype.nodes[site.name]["value"] for site in sites}
         samples = [site for site in prototype.nodes.values() if site["type"] == "sample"]
         self.enumerates = any(is_enumerated(site) and not site["is_observed"] for site in samples)
@@ -93,11 +94,12 @@ class Potential:
             part = part.view(site.shape).to(self.values[site.name].dtype)
             values[site.name] = site.transform(part)
             log_density = log_density + site.transform.log_abs_det_jacobian(part, values[site.name]).sum()
-        with seeded(seed), foreign_draws(), pyro.validation_enabled(False):
+        with seeded(seed), foreign_draws() if self.is_random else nullcontext(), pyro.validation_enabled(False):
             try:
                 trace = poutine.trace(poutine.condition(self.model, values)).get_trace()
             except torch.linalg.LinAlgError:
                 return log_density + math.inf
+            self.is_random = has_drawn()  # most models draw nothing here, and are spared the slow mode from now on
             trace = prune_subsample_sites(trace)
             if self.enumerates:
                 return -log_density - TraceEinsumEvaluator(trace, True, self.nesting).log_prob(trace)

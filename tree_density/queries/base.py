@@ -74,6 +74,8 @@ class Engine:
     context_cost = 0
     """Likewise for one context."""
     least_block = 1 << 21
+    draws_directly = True
+    """Whether its draws come straight from the posterior, with no weights and no Markov chain."""
     is_traceable = False
     """Whether its operations are the same wherever the gaps are."""
     is_heavy = False
@@ -85,6 +87,11 @@ class Engine:
         self.block_cells = min(
             1 << 25, max(self.least_block, 1 << 13 << max(model.layout.structure.depths).bit_length())
         )
+
+    @property
+    def row_cost(self) -> int:
+        """Like `cost`, but in all rather than at one time."""
+        return self.cost
 
     def coarse(self) -> "Engine":
         """A faster engine, if there is one, that need only find where the mass lies."""

@@ -1,10 +1,15 @@
-"""Which engine serves a model and a pattern of gaps."""
+"""Which engine serves a model, and which serves each row."""
+
+import math
+from collections.abc import Iterator
+from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..evaluation.factorisation import Factorisation
+from ..tensors import index
 from .base import Engine, NeedsTolerance
 from .elimination import EliminationEngine
 from .gaussian import GaussianEngine
@@ -13,12 +18,54 @@ from .mixture import MixtureEngine
 from .quadrature import QuadratureEngine
 from .tables import TableEngine
 
+_CELLS_PER_PLAN = 1 << 21
+"""About how many cells of tables can be summed in the time that it takes to plan an elimination."""
+_ROUGH_CELLS = 200
+"""Of elimination's tables, for each variable. Beyond this, a few dozen draws or a few Gibbs sweeps are cheaper."""
 
-def choose_engine(model: Factorisation, gaps: Tensor, contexts: Tensor | None, tolerance: Tolerance | None) -> Engine:
-    """For the (rows, variables) mask `gaps`, and standardised (features, contexts)."""
-    engine = _for_one_component(model.labelled, gaps, _with_every_component(model, contexts))
+
+def choose_engine(
+    model: Factorisation, missing: Tensor, contexts: Tensor | None, tolerance: Tolerance | None, is_rough: bool
+) -> Engine:
+    """One engine for all the rows of the (rows, variables) mask `missing`, and standardised (features, contexts)."""
+    most_cells = _ROUGH_CELLS * len(model) if is_rough and model.layout.structure.max_parents > 1 else math.inf
+    engine = _for_one_component(model.labelled, missing, _with_every_component(model, contexts), most_cells)
     if isinstance(engine, NeedsTolerance):
-        return ImportanceEngine(model, np.flatnonzero(gaps.any(0).cpu().numpy()), tolerance, engine.reason)
+        return ImportanceEngine(model, np.flatnonzero(missing.any(0).cpu().numpy()), tolerance, engine.reason)
+    return _summed_over_components(model, engine.coarse() if is_rough else engine)
+
+
+def route_rows(model: Factorisation, missing: Tensor, fallback: Engine) -> Iterator[tuple[Engine, Tensor]]:
+    """Engines and their rows. A row that elimination could answer alone gets it, and the rest get `fallback`."""
+    mask = missing.cpu().numpy()
+    is_left = np.asarray(mask[:, model.layout.schema.continuous].any(1) | ~mask.any(1))
+    rows = np.flatnonzero(~is_left)
+    rows = rows[np.lexsort(np.packbits(mask[rows], 1).T)]  # like patterns become neighbours
+
+    @cache
+    def plan(*nodes: int) -> Engine | None:
+        try:
+            return EliminationEngine(model.labelled, np.array(nodes))
+        except NeedsTolerance:
+            return None
+
+    pending = [rows] if len(rows) else []
+    while pending:
+        rows = pending.pop()
+        starts = np.flatnonzero(np.diff(mask[rows], axis=0).any(1)) + 1  # of each pattern after the first
+        engine = plan(*np.flatnonzero(mask[rows].any(0)).tolist())
+        cells = np.inf if engine is None else engine.cost * len(rows) * model.layout.components
+        if len(starts) and cells > _CELLS_PER_PLAN * len(starts):
+            pending += np.split(rows, np.unique(starts[np.arange(1, 4) * len(starts) // 4]))
+        elif engine is None:
+            is_left[rows] = True
+        else:
+            yield _summed_over_components(model, engine), index(rows, missing.device)
+    if is_left.any():
+        yield fallback, index(np.flatnonzero(is_left), missing.device)
+
+
+def _summed_over_components(model: Factorisation, engine: Engine) -> Engine:
     return engine if model.log_weights is None else MixtureEngine(model, engine)
 
 
@@ -31,7 +78,9 @@ def _with_every_component(model: Factorisation, contexts: Tensor | None) -> Tens
     return model.with_component(chosen, steps % model.layout.components)
 
 
-def _for_one_component(model: Factorisation, gaps: Tensor, contexts: Tensor | None) -> Engine | NeedsTolerance:
+def _for_one_component(
+    model: Factorisation, gaps: Tensor, contexts: Tensor | None, most_cells: float
+) -> Engine | NeedsTolerance:
     levels, is_forest = model.layout.schema.array, model.layout.structure.max_parents <= 1
     if model.is_linear:
         return GaussianEngine(model, 0 if is_forest or not len(gaps) else int(gaps.sum(1).max()))
@@ -43,7 +92,7 @@ def _for_one_component(model: Factorisation, gaps: Tensor, contexts: Tensor | No
     open_ = open_ if len(open_) or not levels.all() else np.zeros(1, dtype=np.int64)  # elimination needs a variable
     if len(open_) and levels[open_].all() and (not is_forest or len(open_) < 64 or levels.all()):
         try:
-            return EliminationEngine(model, open_)
+            return EliminationEngine(model, open_, most_cells)
         except NeedsTolerance as refusal:
             reason = refusal.reason
     if is_forest:

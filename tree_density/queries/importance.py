@@ -91,6 +91,8 @@ class _Batch(NamedTuple):
 class ImportanceEngine(Engine):
     """With no `tolerance` it answers only where it is exact: where no missing cell has an observed descendant."""
 
+    draws_directly = False
+
     def __init__(self, model: Factorisation, open_: np.ndarray, tolerance: Tolerance | None, reason: str) -> None:
         super().__init__(model)
         self.open, self._tolerance, self.reason, self.cost = open_, tolerance, reason, 4 * len(model)

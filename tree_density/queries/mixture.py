@@ -26,6 +26,10 @@ class MixtureEngine(Engine):
         self.inner, self.block_cells, self.context_cost = inner, inner.block_cells, inner.context_cost
         self.cost = max(inner.cost, model.layout.components)
 
+    @property
+    def row_cost(self) -> int:
+        return self.inner.cost * self.model.layout.components
+
     def _batches(self, evidence: Evidence, labels: Tensor) -> tuple[Tensor, ...]:
         cost = evidence.rows * self.inner.cost + evidence.rows // evidence.run * self.inner.context_cost
         return labels.split(per_chunk(cost, labels.device, self.block_cells))
@@ -33,7 +37,9 @@ class MixtureEngine(Engine):
     def coarse(self) -> Engine:
         return MixtureEngine(self.model, self.inner.coarse())
 
-    def _likely(self, evidence: Evidence, shares: Tensor, least: float) -> Iterator[tuple[Tensor, Tensor, Evidence]]:
+    def _likely(
+        self, evidence: Evidence, shares: Tensor, least: Tensor | float
+    ) -> Iterator[tuple[Tensor, Tensor, Evidence]]:
         """Some components, the rows in which their `shares` matter, and those rows under each of them."""
         is_likely = shares > least
         labels = is_likely.any(1).nonzero()[:, 0]
@@ -70,7 +76,9 @@ class MixtureEngine(Engine):
 
     def marginals(self, evidence: Evidence, node: int | None) -> Iterator[Atoms]:
         shares = self.log_joint(evidence).softmax(0)
-        least = _UNLIKELY if isinstance(self.inner, QuadratureEngine) else _NEGLIGIBLE
+        # Only a row that needs grids may lose its unlikely components: the others have exact answers.
+        needs_grids = evidence.values[self.model.layout.schema.continuous].isnan().any(0)
+        least = torch.where(needs_grids & isinstance(self.inner, QuadratureEngine), _UNLIKELY, _NEGLIGIBLE)
         for labels, rows, own in self._likely(evidence, shares, least):
             weights = shares[labels[:, None], rows].flatten()
             for cells, points, masses in self.inner.marginals(own, node):

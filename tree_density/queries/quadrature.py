@@ -134,7 +134,10 @@ class QuadratureEngine(Engine):
         if self.is_coarse:
             is_rough = (is_rough | (masses.amax(1) > 0.35) & is_continuous) & (not is_late)
         else:
-            doubt = (roughness(masses) + masses[:, 0] + masses[:, -1]) * is_continuous
+            # Across a sharp link a parent's points show as a comb, which no grid of the child's can smooth.
+            # The parent's roughness and the blur's error then speak for the child.
+            is_comb = self.is_sharp[gaps.nodes] & (gaps.depth > 0) & is_late
+            doubt = (roughness(masses) * ~is_comb + masses[:, 0] + masses[:, -1]) * is_continuous
             is_rough |= doubt.maximum(blur_error(gaps, forest, masses)) > _ROUGHNESS * (3 if is_late else 1)
             if not attempt:  # shared grids cover everything, so a conditional that does not sum to 1 has a narrow peak
                 is_rough |= gaps.leak > _ROUGHNESS

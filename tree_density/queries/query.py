@@ -1,5 +1,6 @@
 """Questions about rows with gaps, put to an engine in blocks that bound the memory."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -12,16 +13,18 @@ from ..evaluation.factorisation import Factorisation
 from ..inference.states import IMPOSSIBLE
 from ..tensors import index, per_chunk, recomputed, spans
 from .base import Engine, Evidence
-from .choice import choose_engine
+from .choice import choose_engine, route_rows
 from .importance import Tolerance
 
 
 class Query:
     """Its results are in the data's units, with the batch flattened to one axis of rows."""
 
+    _is_rough = False
+
     def __init__(self, model: Factorisation, x: Tensor, context: Tensor | None, tolerance: Tolerance | None) -> None:
         x = x.to(model.loc.device)
-        self.model, self.x, self.tolerance = model, x, tolerance
+        self.model, self.x, self.context, self.tolerance = model, x, context, tolerance
         self.shape, self.contexts, leading = batch_shape(x, context), None, 0
         if context is not None:  # rows share their context along the trailing axes that it does not span
             sizes = (1,) * (len(self.shape) + 1 - context.ndim) + context.shape[:-1]
@@ -34,21 +37,45 @@ class Query:
 
     @cached_property
     def engine(self) -> Engine:
-        gaps = self.x.isnan().reshape(-1, len(self.model))
-        engine = choose_engine(self.model, gaps, self.contexts, self.tolerance)
+        """One engine that can answer every row."""
+        missing = self.x.isnan().reshape(-1, len(self.model))
+        engine = choose_engine(self.model, missing, self.contexts, self.tolerance, self._is_rough)
         if torch.jit.is_tracing() and not engine.is_traceable:
-            raise ValueError(
-                "this model's work depends on where the gaps are, so it cannot be traced; do not use the JIT"
-            )
+            raise ValueError("this model's work depends on which cells are missing, so it cannot be traced")
         return engine
 
+    @cached_property
+    def _routes(self) -> list[tuple[Engine, Tensor]]:
+        """Engines and their rows, where `engine` would sample a row that has an exact answer. Otherwise none."""
+        if self._is_rough or self.draws_directly:
+            return []
+        routes = list(route_rows(self.model, self.values.isnan().flatten(0, 1), self.engine))
+        return [] if all(engine is self.engine for engine, _ in routes) else routes
+
+    @property
+    def draws_directly(self) -> bool:
+        """Whether `engine` draws straight from the posterior. Otherwise it samples by importance, to a tolerance."""
+        return self.engine.draws_directly
+
+    @property
+    def row_cost(self) -> int:
+        """About how many floats `engine` computes for a row under all the components, or for each importance draw."""
+        return self.engine.row_cost
+
+    def on_coarse_grids(self) -> "Query":
+        """The same query, on coarse grids if it needs any. They serve for imputing, but not for scores."""
+        new = copy.copy(self)
+        new.engine = self.engine.coarse()
+        return new
+
     def roughly(self) -> "Query":
-        """This query, on coarse grids if it needs any. They serve for imputing, but not for scores."""
-        self.engine = self.engine.coarse()
-        return self
+        """For fitting: on coarse grids, by importance sampling where elimination is dear, and all by one `engine`."""
+        new = Query(self.model, self.x, self.context, self.tolerance)
+        new._is_rough = True
+        return new
 
     def blocks(self, draws: int = 1) -> Iterator[Evidence]:
-        """The rows in order."""
+        """The rows in order, for `engine`."""
         count, run, size = self.values.shape
         cost, device = self.engine.cost * draws, self.loc.device
         cells = self.engine.block_cells
@@ -57,17 +84,33 @@ class Query:
                 columns = self.model.columns(self.values[contexts, rows].reshape(-1, size))[:-1]
                 yield Evidence(columns, None if self.contexts is None else self.contexts[:, contexts])
 
-    def _each(self, answer: Callable[[Evidence], Tensor], shape: tuple[int, ...], draws: int = 1) -> Tensor:
+    def _tasks(self, draws: int = 1) -> Iterator[tuple[Engine, Evidence]]:
+        """Every row in a block, with the engine that answers it."""
+        if not self._routes:
+            yield from ((self.engine, block) for block in self.blocks(draws))
+        for engine, routed in self._routes:
+            for rows in routed.split(per_chunk(engine.cost * draws, routed.device, engine.block_cells)):
+                contexts, places = rows // self.values.shape[1], rows % self.values.shape[1]
+                columns = self.model.columns(self.values[contexts, places])[:-1]
+                yield engine, Evidence(columns, None if self.contexts is None else self.contexts[:, contexts])
+
+    def _in_order(self, results: Tensor) -> Tensor:
+        """From the order of `_tasks` to that of the rows, along the last axis."""
+        return results[..., torch.cat([rows for _, rows in self._routes]).argsort()] if self._routes else results
+
+    def _each(self, answer: Callable[[Engine, Evidence], Tensor], shape: tuple[int, ...], draws: int = 1) -> Tensor:
         """The blocks' answers, of which each is `shape` followed by its rows."""
         if not self.shape.numel():
             return self.loc.new_empty(*shape, 0)
-        is_large = self.shape.numel() * self.engine.cost > 1 << 19
-        parts = [recomputed(answer, block, if_=is_large and self.engine.is_heavy) for block in self.blocks(draws)]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+        answers = [
+            recomputed(answer, engine, block, if_=engine.is_heavy and self.shape.numel() * engine.cost > 1 << 19)
+            for engine, block in self._tasks(draws)
+        ]
+        return answers[0] if len(answers) == 1 and not self._routes else self._in_order(torch.cat(answers, -1))
 
     def log_evidence(self) -> Tensor:
-        def answer(evidence: Evidence) -> Tensor:
-            scores = self.engine.log_evidence(evidence)
+        def answer(engine: Engine, evidence: Evidence) -> Tensor:
+            scores = engine.log_evidence(evidence)
             gaps = evidence.values.isnan()
             if len(self.model.layout.schema.continuous):
                 scores = scores - self.scale.log() @ (~gaps).to(self.scale.dtype)
@@ -77,9 +120,13 @@ class Query:
 
     def log_joint(self) -> Tensor:
         """(components, rows), up to a constant for each row."""
-        return self._each(self.engine.log_joint, (self.model.layout.components,)).to(self.loc.dtype)
+        return self._each(lambda engine, block: engine.log_joint(block), (self.model.layout.components,)).to(
+            self.loc.dtype
+        )
 
-    def _tallies(self, evidence: Evidence, node: int | None, size: int, with_moments: bool) -> tuple[Tensor, Tensor]:
+    def _tallies(
+        self, engine: Engine, evidence: Evidence, node: int | None, size: int, with_moments: bool
+    ) -> tuple[Tensor, Tensor]:
         """One pass over the atoms of a block, for one variable or for all.
 
         It gives the (2, variables, rows) means and variances, and the (size, variables, rows) probabilities.
@@ -88,7 +135,7 @@ class Query:
         sums, shares = (
             values.new_zeros(count, values.numel(), dtype=torch.float64) for count in (3 * with_moments, size)
         )
-        for cells, points, masses in self.engine.marginals(evidence, node):
+        for cells, points, masses in engine.marginals(evidence, node):
             cells, points, masses = cells - (node or 0) * evidence.rows, points.T.double(), masses.T.double()
             if with_moments:
                 weighted = masses * points
@@ -107,7 +154,8 @@ class Query:
 
     def moments(self) -> tuple[Tensor, Tensor]:
         """The (rows, variables) means and variances."""
-        mean, variance = self._each(lambda block: self._tallies(block, None, 0, True)[0], (2, len(self.model)))
+        shape = 2, len(self.model)
+        mean, variance = self._each(lambda engine, block: self._tallies(engine, block, None, 0, True)[0], shape)
         variance = variance.T * (self.scale * ~self.model.constant).double().square()
         return self._rows(mean.T), variance.to(self.loc.dtype)
 
@@ -115,16 +163,19 @@ class Query:
         """(variables, levels, rows) for a discrete model, or (1, levels, rows) for one discrete variable."""
         levels = self.model.layout.schema.levels
         size, count = (max(levels), len(levels)) if node is None else (levels[node], 1)
-        shares = self._each(lambda block: self._tallies(block, node, size, False)[1].to(self.loc.dtype), (size, count))
-        return shares.transpose(0, 1)
+
+        def answer(engine: Engine, evidence: Evidence) -> Tensor:
+            return self._tallies(engine, evidence, node, size, False)[1].to(self.loc.dtype)
+
+        return self._each(answer, (size, count)).transpose(0, 1)
 
     def best_values(self) -> tuple[Tensor, Tensor]:
         """(rows, variables): each discrete gap's most probable level or continuous one's mean, and its spread."""
         levels = index(self.model.layout.schema.array, self.loc.device)[:, None]
         size = max(1, *self.model.layout.schema.levels)
 
-        def answer(evidence: Evidence) -> Tensor:
-            (mean, variance), shares = self._tallies(evidence, None, size, True)
+        def answer(engine: Engine, evidence: Evidence) -> Tensor:
+            (mean, variance), shares = self._tallies(engine, evidence, None, size, True)
             return torch.stack([torch.where(levels > 0, shares.argmax(0), mean), variance.sqrt()])
 
         best, spread = self._each(answer, (2, len(levels)), 1 + size // 32)
@@ -133,11 +184,11 @@ class Query:
     def atoms(self, node: int) -> tuple[Tensor, Tensor]:
         """One continuous variable's marginal, as (rows, atoms) increasing points and their masses, in float64."""
         found, start = [], 0
-        for evidence in self.blocks():
+        for engine, evidence in self._tasks():
             (known,) = (~evidence.values[node].isnan()).nonzero(as_tuple=True)
             values = evidence.values[node, known].double()
             found.append((start + known, values, torch.ones_like(values)))
-            for cells, points, masses in self.engine.marginals(evidence, node):
+            for cells, points, masses in engine.marginals(evidence, node):
                 rows = (cells - node * evidence.rows)[:, None].expand_as(points)
                 is_kept = (masses > 0) & evidence.values[node].isnan()[rows]
                 found.append((start + rows[is_kept], points[is_kept].double(), masses[is_kept].double()))
@@ -150,20 +201,21 @@ class Query:
         chosen = order[counts.cumsum(0) - counts + steps.minimum(counts - 1)]  # padding repeats the last point
         masses = masses[chosen] * (steps < counts)
         points = points[chosen] * self.scale[node] * ~self.model.constant[node] + self.loc[node]
-        return points, masses / masses.sum(1, keepdim=True)
+        return self._in_order(points.T).T, self._in_order(masses.T / masses.sum(1)).T
 
     def sample(self, count: int) -> Tensor:
         """(count, rows, variables)."""
-        step, size = per_chunk(self.engine.cost, self.loc.device, 4 * self.engine.block_cells), len(self.model)
+        engines, size = [engine for engine, _ in self._routes] or [self.engine], len(self.model)
+        step = min(per_chunk(engine.cost, self.loc.device, 4 * engine.block_cells) for engine in engines)
 
         def draw(draws: int) -> Tensor:
-            return self._each(lambda block: self.engine.sample(block, draws).permute(2, 0, 1), (draws, size), draws)
+            return self._each(lambda engine, block: engine.sample(block, draws).permute(2, 0, 1), (draws, size), draws)
 
         parts = [self._rows(draw(span.stop - span.start).mT) for span in spans(count, step)]
         return torch.cat([self.loc.new_empty(0, self.shape.numel(), size), *parts])
 
     def mode(self) -> Tensor:
-        return self._rows(self._each(self.engine.mode, (len(self.model),)).T)
+        return self._rows(self._each(lambda engine, block: engine.mode(block), (len(self.model),)).T)
 
     def _rows(self, standardised: Tensor) -> Tensor:
         """(..., rows, variables) in the data's units, with the cells that were present exactly as they were."""

@@ -32,7 +32,10 @@ if TYPE_CHECKING:
 
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
 _STRATA = 5
-_DRAWS_A_CALL = 1 << 20
+_DRAWS_FOR_ONE_ROW = 1 << 18
+"""The most importance draws for `given`, which is a single row."""
+_DRAWS_AT_UNIT_TOLERANCE = 0.2
+"""A table's rows get at most this over the squared tolerance, 500 by default, however many rows there are."""
 
 
 class TableNote(UserWarning):
@@ -75,16 +78,17 @@ class TableModel:
         return pd.DataFrame(self.information.double().numpy(), self.columns, self.columns)
 
     @contextmanager
-    def _asking(self, rows: int, seed: int | None) -> Iterator[TreeDistribution]:
-        """The distribution, allowed a share of a call's draws for each row. Its error is reported afterwards."""
+    def _asking(self, seed: int | None, least_draws: int = 128) -> Iterator[TreeDistribution]:
+        """The distribution, allowed to answer by Monte Carlo. Its error is reported afterwards."""
         errors = [0.0]
         stream = nullcontext() if seed is None else seeded(whole_number(seed, "seed"))
         with torch.no_grad(), stream:
-            most = max(512, _DRAWS_A_CALL // max(rows, 4))
-            yield self.density().with_tolerance(self.tolerance, max_draws=most, report=errors.append)
-        self.error = max(errors)
-        if self.error:
-            note = f"this network has no exact answer here; the worst row's Monte Carlo error is {self.error:.2g}"
+            f = self.density().with_tolerance(self.tolerance)  # which checks it
+            most = max(least_draws, round(min(_DRAWS_AT_UNIT_TOLERANCE / self.tolerance**2, _DRAWS_FOR_ONE_ROW)))
+            yield f.with_tolerance(self.tolerance, max_draws=most, report=errors.append)
+        self.error = error = max(errors)  # another thread may overwrite the attribute
+        if error:
+            note = f"this network has no exact answer here; the worst row's Monte Carlo error is {error:.2g}"
             warnings.warn(note, TableNote, stacklevel=4)
 
     def _frame(self, data: Any, reading: Reading | None) -> tuple[Frame, list[pa.Array]]:
@@ -97,7 +101,7 @@ class TableModel:
         _, arrays = self._frame(data, reading)
         values, log_jacobians, unknown = self.codec.encode(arrays)
         has_missing = values.sum(1).isnan().numpy()
-        with self._asking(int(has_missing.sum()), 0) as f:
+        with self._asking(0) as f:
             scores = log_jacobians
             for rows in (~has_missing, has_missing) if has_missing.any() else (slice(None),):
                 scores[rows] += f.log_prob(values[rows]).cpu().numpy()
@@ -117,7 +121,7 @@ class TableModel:
     def sample(self, n: int, given: Mapping[Hashable, Any] | None = None, seed: int | None = None) -> Any:
         """`n` new rows, which all hold the `given` cells."""
         count, (evidence, cells) = whole_number(n, "n"), self.codec.evidence(given, self.reading)
-        with self._asking(1, seed) as f:
+        with self._asking(seed, _DRAWS_FOR_ONE_ROW) as f:
             draws = (f.condition(evidence) if cells else f).sample((count,)).T
             arrays = {
                 column.name: cells[place].take(np.zeros(count, dtype=np.int32))
@@ -167,18 +171,18 @@ class TableModel:
     ) -> list[dict[int, pa.Array]]:
         """For each draw, the cells for each column's gaps."""
         masks = {place: torch.from_numpy(own) for place, own in enumerate(gaps) if own.any()}
-        with self._asking(len(values), seed) as f:
+        with self._asking(seed) as f:
             if draws is not None:
-                found = f.condition(values).query.roughly().sample(whole_number(draws, "draws", least=1)).cpu()
+                found = f.condition(values).query.on_coarse_grids().sample(whole_number(draws, "draws", least=1)).cpu()
                 return [{place: self._drawn(place, own[rows, place]) for place, rows in masks.items()} for own in found]
-            best = torch.stack(f.condition(values).query.roughly().best_values()).double().cpu()
+            best = torch.stack(f.condition(values).query.on_coarse_grids().best_values()).double().cpu()
         return [{place: self.codec.columns[place].best(*best[:, rows, place].numpy()) for place, rows in masks.items()}]
 
     def query(self, column: Hashable, given: Mapping[Hashable, Any] | None = None) -> dict[Any, Any]:
         """A category's probability of each level, or a number's `mean`, `std` and `quantiles`."""
         place, (evidence, cells) = self.codec.place(column), self.codec.evidence(given, self.reading)
         own = self.codec.columns[place]
-        with self._asking(1, 0) as f:
+        with self._asking(0, _DRAWS_FOR_ONE_ROW) as f:
             marginal = f.condition(evidence).marginal(place)
             if isinstance(own, Category):
                 probabilities = marginal.probs[: len(own.template)].double()

@@ -1,5 +1,6 @@
 """Telling what a column of text holds: numbers, dates, booleans or labels. It never guesses between two readings."""
 
+import threading
 import warnings
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
@@ -40,6 +41,8 @@ _NUMBER = (
     r"|^[-+]?(?i:inf|infinity)$"
 )
 _NUMBERS = {".": _NUMBER.format(group=",", point=r"\."), ",": _NUMBER.format(group=r"\.", point=",")}
+_FILTERS_LOCK = threading.Lock()
+"""Warning filters belong to the process, so two threads that saved and restored them at once would lose some."""
 
 
 def _matches(texts: pa.Array, pattern: str) -> np.ndarray:
@@ -147,7 +150,7 @@ class Text:
             return None
         texts = self.values.to_pandas().mask(self.is_marker)
         first = self.values[int(is_shaped.argmax())].as_py()
-        with warnings.catch_warnings():
+        with _FILTERS_LOCK, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about the order of day and month, which is settled below
             guesses = [guess_datetime_format(first, dayfirst=order) for order in (False, True)]
         if first[:4].isdigit():
