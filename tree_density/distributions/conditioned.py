@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Protocol
 import pyro.distributions as dist
 import torch
 from torch import Tensor
-from torch.distributions import constraints
+from torch.distributions import Distribution, constraints
 
 from ..evaluation.factorisation import Factorisation
 from ..evaluation.support import RowSupport
@@ -73,7 +73,7 @@ class ConditionedDistribution(Copyable, dist.TorchDistribution):
     def support(self) -> constraints.Constraint:
         return RowSupport(self.query.model.layout.schema)
 
-    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "ConditionedDistribution":
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "ConditionedDistribution":  # type: ignore[override]
         new = ConditionedDistribution(self.joint, self.evidence.expand(*batch_shape, -1))
         new.has_rsample = self.has_rsample
         return new
@@ -139,7 +139,7 @@ class ConditionedDistribution(Copyable, dist.TorchDistribution):
         with torch.no_grad():
             return self.query.mode().reshape(self.shape())
 
-    def marginal(self, variable: int) -> dist.TorchDistribution:
+    def marginal(self, variable: int) -> Distribution:
         """One variable's distribution: a `Categorical`, a `Normal` for linear Gaussians, or else a `Marginal`."""
         model = self.joint.factorisation
         schema, node = model.layout.schema, whole_number(variable, "variable")

@@ -57,7 +57,7 @@ class _Conditional(Copyable, dist.TorchDistribution):
 
         return Given(stack(self.inputs), stack(self.codes))
 
-    def categorical(self) -> dist.TorchDistribution:
+    def categorical(self) -> dist.Categorical:
         logits = self.factor(self._given(self.batch_shape)).logits[..., : self.levels]
         return dist.Categorical(logits=logits.reshape(*self.batch_shape, self.levels))
 

@@ -11,7 +11,7 @@ import pyro.distributions as dist
 import torch
 from pyro.util import ignore_jit_warnings
 from torch import Tensor
-from torch.distributions import constraints
+from torch.distributions import Distribution, constraints
 
 from ..data.sources import dense_parts, is_sparse
 from ..evaluation.batches import flatten
@@ -61,7 +61,7 @@ class TreeDistribution(Copyable, dist.TorchDistribution):
     def support(self) -> RowSupport:
         return RowSupport(self.factorisation.layout.schema)
 
-    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "TreeDistribution":
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "TreeDistribution":  # type: ignore[override]
         new = copy.copy(self)
         new._batch_shape = torch.empty(self.batch_shape, device="meta").expand(tuple(batch_shape)).shape
         return new
@@ -153,7 +153,7 @@ class TreeDistribution(Copyable, dist.TorchDistribution):
     def _given_nothing(self) -> ConditionedDistribution:
         return ConditionedDistribution(self, self.factorisation.loc.new_full(self.event_shape, math.nan))
 
-    def marginal(self, variable: int) -> dist.TorchDistribution:
+    def marginal(self, variable: int) -> Distribution:
         """One variable's distribution: a `Categorical`, a `Normal` for linear Gaussians, or else a `Marginal`."""
         return self._given_nothing().marginal(variable)
 

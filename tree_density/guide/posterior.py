@@ -30,7 +30,7 @@ class Posterior(Copyable, dist.TorchDistribution):
         self.last: Draw | None = None
         super().__init__(event_shape=torch.Size([frame.size]), validate_args=False)
 
-    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Posterior":
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Posterior":  # type: ignore[override]
         new = copy.copy(self)
         new._batch_shape = torch.Size(batch_shape)
         return new

@@ -183,7 +183,7 @@ class TableModel:
         place, (evidence, cells) = self.codec.place(column), self.codec.evidence(given, self.reading)
         own = self.codec.columns[place]
         with self._asking(0, _DRAWS_FOR_ONE_ROW) as f:
-            marginal = f.condition(evidence).marginal(place)
+            marginal: Any = f.condition(evidence).marginal(place)
             if isinstance(own, Category):
                 probabilities = marginal.probs[: len(own.template)].double()
                 return dict(zip(own.levels, (probabilities / probabilities.sum()).tolist(), strict=True))
