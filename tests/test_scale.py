@@ -40,16 +40,16 @@ SOURCES = {
 
 
 @pytest.mark.parametrize("source", SOURCES)
-@pytest.mark.parametrize("kind", ["codes", "gaussian", "gaps"])
+@pytest.mark.parametrize("kind", ["codes", "gaussian", "missing"])
 def test_closed_forms_see_every_row(small_memory, source, kind, tmp_path):
     x = (gaussian_chain(5000, 4) if kind == "gaussian" else code_chain(5000, [2, 3, 4, 2]).double()).cpu()
-    x = with_gaps(x, 0.2).cpu() if kind == "gaps" else x
+    x = with_gaps(x, 0.2).cpu() if kind == "missing" else x
     x[-1, 0] = 2  # a level that a sample would miss
     state = torch.get_rng_state()
-    ours, expected = (td.fit(own, factor="gaussian") for own in (SOURCES[source](x, tmp_path), x))
+    ours, expected = (td.fit(data, factor="gaussian") for data in (SOURCES[source](x, tmp_path), x))
     assert torch.equal(state, torch.get_rng_state())
     assert ours.structure == expected.structure
-    assert_close(ours().log_prob(x), expected().log_prob(x), atol=0.02 if kind == "gaps" else 1e-6, rtol=0)
+    assert_close(ours().log_prob(x), expected().log_prob(x), atol=0.02 if kind == "missing" else 1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("scale", [1, 0.37])
@@ -59,9 +59,9 @@ def test_batches_carry_weights_and_a_context(small_memory, scale):
         scale * torch.randint(4, (3000,)).double(),
         torch.randn(3000, 1).double(),
     )
-    parts = zip(*(own.split(700) for own in (x + context, weights, context)), strict=True)
+    batches = zip(*(tensor.split(700) for tensor in (x + context, weights, context)), strict=True)
     options = {"factor": "gaussian", "structure": chain(3), "device": x.device}
-    ours = td.fit([dict(zip(("x", "weights", "context"), own, strict=True)) for own in parts], **options)
+    ours = td.fit([dict(zip(("x", "weights", "context"), batch, strict=True)) for batch in batches], **options)
     expected = td.fit(x + context, weights=weights, context=context, **options)
     assert_close(ours(context).log_prob(x), expected(context).log_prob(x))
 
@@ -70,7 +70,7 @@ def test_batches_carry_weights_and_a_context(small_memory, scale):
 def test_a_sorted_stream_is_sampled_evenly(small_memory, options):
     x = mixed_rows(6000)
     model = td.fit(list(x[x[:, 1].argsort()].split(500)), training=BRIEF, device=x.device, **options)
-    assert mean_score(model, x) > mean_score(td.fit(x, training=BRIEF), x) - 0.15
+    assert mean_score(model, x) > mean_score(td.fit(x, training=BRIEF), x) - 0.1
 
 
 def test_sparse_rows_can_be_scored():
@@ -155,7 +155,7 @@ def test_two_processes_equal_one_and_fail_together(tmp_path):
         "codes": (code_chain(5000, [2, 3, 4, 2]), 300, {}),
         "gaussian": (gaussian_chain(5000, 4), 4999, closed),
         "empty": (gaussian_chain(500, 4), 0, closed | {"max_parents": 2}),
-        "gaps": (with_gaps(gaussian_chain(1500, 4), 0.2), 400, closed),
+        "missing": (with_gaps(gaussian_chain(1500, 4), 0.2), 400, closed),
         "mixed": (mixed_rows(5000)[:, :3], 1000, closed | {"structure": chain(3)}),
         "flow": (curved[curved[:, 0].argsort()], 1000, trained),
     }

@@ -19,7 +19,7 @@ from .files import check_target, replacing
 if TYPE_CHECKING:
     from .table.frames import Frame
 
-_PART_ROWS = 100_000
+_CHUNK_ROWS = 100_000
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _READING = ("separator", "skip_rows", "header", "encoding", "decimal", "date_format", "missing")
 _TRAINING = ("max_steps", "max_seconds", "batch_size", "learning_rate", "progress")
@@ -74,7 +74,7 @@ def _configure(context: click.Context, _: Any, path: Path | None) -> None:
         if (name := key.replace("-", "_")) not in known:
             near = difflib.get_close_matches(name, [*map(str, known)], 1)
             raise ValueError(
-                f'{path} has the unknown key "{key}"' + "".join(f'; did you mean "{own}"?' for own in near)
+                f'{path} has the unknown key "{key}"' + "".join(f'; did you mean "{match}"?' for match in near)
             )
         if isinstance(value, dict) or (isinstance(value, list) and not known[name].multiple):
             raise ValueError(f'in {path}, "{key}" must be a single value')
@@ -100,7 +100,9 @@ _reading_options = _options(
     click.option("--encoding", help="Such as cp1252 or utf-16. The default is UTF-8."),
     click.option("--decimal", type=click.Choice([".", ","]), help="For numbers such as 1,234."),
     click.option("--date-format", help="Such as %d/%m/%Y, for dates such as 01/02/2024."),
-    click.option("--missing", multiple=True, metavar="TEXT", help="Marks a gap, in place of NA, ? and the like."),
+    click.option(
+        "--missing", multiple=True, metavar="TEXT", help="Marks a missing cell, in place of NA, ? and the like."
+    ),
 )
 _output_options = _options(
     click.option("-o", "--output", type=Path, help="A CSV or Parquet file, in place of standard output."),
@@ -126,7 +128,7 @@ def _evidence(table: "td.TableModel", pairs: tuple[str, ...]) -> dict[Any, str]:
     for pair in pairs:
         # A name may itself hold an equals sign, and so may a value.
         name = max(
-            (own for own in map(str, table.columns) if pair.startswith(f"{own}=")),
+            (column for column in map(str, table.columns) if pair.startswith(f"{column}=")),
             key=len,
             default=pair.split("=")[0].strip(),
         )
@@ -138,20 +140,20 @@ def _evidence(table: "td.TableModel", pairs: tuple[str, ...]) -> dict[Any, str]:
     return given
 
 
-def _parts(path: Path, reading: "td.Reading") -> Iterator["Frame"]:
+def _chunks(path: Path, reading: "td.Reading") -> Iterator["Frame"]:
     from .table.frames import Frame
 
     return Frame.parts(path, reading)
 
 
-def _write(parts: Any, output: Path | None, escape: bool) -> None:
+def _write(frames: Any, output: Path | None, escape: bool) -> None:
     from .table.writing import write_table
 
-    write_table(parts, output, escape)
+    write_table(frames, output, escape)
 
 
 def _apart(output: Path | None, *inputs: Path) -> None:
-    if output is not None and check_target(output).exists() and any(os.path.samefile(output, own) for own in inputs):
+    if output is not None and check_target(output).exists() and any(os.path.samefile(output, path) for path in inputs):
         raise ValueError(f"the output {output} would replace an input; choose another name")
 
 
@@ -209,7 +211,7 @@ def score(model: Path, data: Path, output: Path | None, escape: bool, device: st
 
     table, reading = _table(model, device), td.Reading(**_taken(options, _READING))
     _write(
-        (pd.DataFrame({"log_density": table.score(part, reading=reading)}) for part in _parts(data, reading)),
+        (pd.DataFrame({"log_density": table.score(chunk, reading=reading)}) for chunk in _chunks(data, reading)),
         output,
         escape,
     )
@@ -230,9 +232,12 @@ def sample(
     table = _table(model, device)
     table.backend, evidence = "pandas", _evidence(table, given)
     first = int.from_bytes(os.urandom(4)) if seed is None else seed
-    starts = enumerate(range(0, max(rows, 1), _PART_ROWS))
+    starts = enumerate(range(0, max(rows, 1), _CHUNK_ROWS))
     _write(
-        (table.sample(min(_PART_ROWS, rows - start), evidence, first + part * 1_000_003) for part, start in starts),
+        (
+            table.sample(min(_CHUNK_ROWS, rows - start), evidence, first + number * 1_000_003)
+            for number, start in starts
+        ),
         output,
         escape,
     )
@@ -256,20 +261,20 @@ def impute(
     device: str,
     **options: Any,
 ) -> None:
-    """Fill the gaps of DATA, and leave every other cell as it is."""
+    """Fill the missing cells of DATA, and leave every other cell as it is."""
     _apart(output, model)
     from .table.reading import is_parquet
 
     table, reading = _table(model, device), td.Reading(**_taken(options, _READING))
 
     def filled() -> Iterator[Any]:
-        for number, part in enumerate(_parts(data, reading)):
+        for number, chunk in enumerate(_chunks(data, reading)):
             as_text = not (output and is_parquet(output))
-            found = table.impute(part, draws=draws, seed=seed + number * 1_000_003, reading=reading, as_text=as_text)
-            for draw, own in enumerate([found] if draws is None else found, 1):
+            found = table.impute(chunk, draws=draws, seed=seed + number * 1_000_003, reading=reading, as_text=as_text)
+            for draw, completed in enumerate([found] if draws is None else found, 1):
                 if draws is not None:
-                    own.insert(0, "draw", draw)
-                yield own
+                    completed.insert(0, "draw", draw)
+                yield completed
 
     _write(filled(), output, escape)
 

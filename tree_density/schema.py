@@ -95,7 +95,7 @@ class Schema:
         row = int((Schema((self.levels[column],)).is_valid(cells) | (cells.isnan() & allow_missing)).byte().argmin())
         value = cells[row].item()
         if np.isnan(value):
-            advice = "it cannot have gaps, so fill them, or make the column a variable"
+            advice = "it cannot have missing cells, so fill them, or make the column a variable"
         elif np.isinf(value):
             advice = "use NaN for a missing value" if allow_missing else "every value must be finite"
         else:
@@ -107,9 +107,9 @@ class Schema:
 
 
 class Summary:
-    """The range of each column of a matrix, and whether it has gaps or only whole numbers, found on request.
+    """The range of each column of a matrix, and whether it has missing cells or only whole numbers, found on request.
 
-    A column that is all gaps ranges from inf to -inf.
+    A column with no observed cell ranges from inf to -inf.
     """
 
     def __init__(self, x: Tensor) -> None:
@@ -127,16 +127,16 @@ class Summary:
 
     @cached_property
     def low(self) -> np.ndarray:
-        return self._skipping_gaps(torch.amin, math.inf) if self.has_missing.any() else _reduce(self.x, torch.amin)
+        return self._of_observed(torch.amin, math.inf) if self.has_missing.any() else _reduce(self.x, torch.amin)
 
     @cached_property
     def high(self) -> np.ndarray:
-        return self._skipping_gaps(torch.amax, -math.inf) if self.has_missing.any() else self._high_or_nan
+        return self._of_observed(torch.amax, -math.inf) if self.has_missing.any() else self._high_or_nan
 
-    def _skipping_gaps(self, extreme: Callable[[Tensor, int], Tensor], neutral: float) -> np.ndarray:
+    def _of_observed(self, extreme: Callable[[Tensor, int], Tensor], neutral: float) -> np.ndarray:
         chunks = self.x.split(per_chunk(self.x.shape[1], self.x.device))
         return _reduce(
-            torch.stack([extreme(own.nan_to_num(neutral, math.inf, -math.inf), 0) for own in chunks]), extreme
+            torch.stack([extreme(chunk.nan_to_num(neutral, math.inf, -math.inf), 0) for chunk in chunks]), extreme
         )
 
     def is_whole(self, columns: np.ndarray) -> np.ndarray:

@@ -24,7 +24,7 @@ def test_density_integrates_to_one(factor):
     grid = 1 + 0.5 * torch.linspace(-5, 5, 700).double().sinh()
     with torch.no_grad():
         density = f.log_prob(torch.cartesian_prod(grid, grid)).exp().view(700, 700)
-    assert torch.trapezoid(torch.trapezoid(density, grid), grid).item() == pytest.approx(1, abs=3e-3)
+    assert torch.trapezoid(torch.trapezoid(density, grid), grid).item() == pytest.approx(1, abs=3e-4)
 
 
 @pytest.mark.parametrize("edges", [[(0, 1), (1, 2)], [(0, 2), (2, 1)], [(0, 1), (2, 1)], [(0, 2), (1, 2)]])
@@ -92,9 +92,11 @@ def test_context_is_used(factor):
     x = 3 * context[:, :1] + torch.randn(1500, 2)
     model = td.fit(x, factor=factor, context=context, penalty="bic", training=td.Training(max_steps=150))
     assert not model.structure.edges
-    assert mean_score(model, x, context) > -3.1  # the truth is -2.84
+    truth = torch.distributions.Normal(3 * context[:, :1], 1).log_prob(x).sum(1).mean().item()
+    misfit = 0.097 if factor is LaplaceFactor else 0  # 1 + 2 log(2 / pi), for two Gaussian columns
+    assert mean_score(model, x, context) == pytest.approx(truth - misfit, abs=0.04)
     draws = model(torch.tensor([[-1.0, 0], [1, 0]])).sample((2000,))
-    assert_close(draws.mean(0), torch.tensor([[-3.0, -3], [3, 3]]), atol=0.3, rtol=0)
+    assert_close(draws.mean(0), torch.tensor([[-3.0, -3], [3, 3]]), atol=0.15, rtol=0)
 
 
 def test_saved_model_gives_the_same_scores(factor, tmp_path, device):

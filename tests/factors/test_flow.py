@@ -29,11 +29,11 @@ def test_flow_nears_the_true_density(name):
 
 @pytest.mark.parametrize("rows", [15, 40, 150])
 def test_small_data_is_no_worse_than_the_gaussian_tree(rows):
-    gaps = []
+    margins = []
     for _ in range(3):
         train, test = gaussian_chain(rows + 3000, 6).tensor_split([rows])
-        gaps.append(mean_score(td.fit(train), test) - mean_score(td.fit(train, factor="gaussian"), test))
-    assert sum(gaps) / 3 > -0.05
+        margins.append(mean_score(td.fit(train), test) - mean_score(td.fit(train, factor="gaussian"), test))
+    assert sum(margins) / 3 > -0.05
 
 
 def test_inverse_is_accurate_in_float32_far_into_the_tails():
@@ -63,7 +63,7 @@ def test_wild_outliers_leave_the_bulk_fitted(outlier, rows, cells, tolerance):
 
 @pytest.mark.parametrize("factor", ["neural", "flow"])
 @pytest.mark.parametrize("step", [0.1, 0.5, 1.0])
-def test_ties_make_no_spikes(factor, step):
+def test_ties_make_no_point_masses(factor, step):
     smooth = gaussian_chain(6000, 2)
     train, test = ((smooth / step).round() * step).chunk(2)
     ceiling = mean_score(td.fit(smooth, factor="gaussian"), test)

@@ -25,10 +25,11 @@ def test_mixed_pair_against_quadrature(estimator):
 
 
 @pytest.mark.parametrize("correlation", [0.3, 0.9, 0.999, 0.99999])
-@pytest.mark.parametrize("warp", [torch.clone, torch.exp])
-def test_default_estimator_does_not_saturate(correlation, warp):
-    information = td.mutual_information(warp(gaussian_chain(10_000, 2, correlation)))[0, 1].item()
-    assert information == pytest.approx(-0.5 * math.log(1 - correlation**2), rel=0.06, abs=0.015)
+@pytest.mark.parametrize("transform", [torch.clone, torch.exp])
+def test_default_estimator_does_not_saturate(correlation, transform):
+    x = gaussian_chain(10_000, 2, correlation)
+    information = td.mutual_information(transform(x))[0, 1].item()
+    assert information == pytest.approx(-0.5 * math.log(1 - x.T.corrcoef()[0, 1] ** 2), rel=0.03)
 
 
 def test_independent_columns_are_near_zero():

@@ -20,7 +20,9 @@ def entropy(x, columns):
 
 
 def weight(x, structure):
-    return sum(entropy(x, [i]) + entropy(x, own) - entropy(x, [i, *own]) for i, own in enumerate(structure.parents))
+    return sum(
+        entropy(x, [i]) + entropy(x, parents) - entropy(x, [i, *parents]) for i, parents in enumerate(structure.parents)
+    )
 
 
 def dependent_codes(levels, rows=400):
@@ -154,7 +156,12 @@ def test_tree_augmented_naive_bayes_is_the_best_conditional_tree():
 def test_budget_is_kept_and_used(budget):
     x = dependent_codes([2] * 6, 3000)
     model = td.fit(x, max_parents=5, constraints=td.Constraints(max_complexity=budget), penalty="none")
-    assert budget // 2 < sum(2 ** len(own) for own in model.structure.parents) == td.report(model).complexity <= budget
+    assert (
+        budget // 2
+        < sum(2 ** len(parents) for parents in model.structure.parents)
+        == td.report(model).complexity
+        <= budget
+    )
     information = td.mutual_information(x)
     heaviest = sorted((information[edge].item() for edge in td.chow_liu(information).edges), reverse=True)
     assert weight(x, model.structure) >= sum(heaviest[: budget - 6]) - 1e-5
@@ -165,7 +172,7 @@ def test_predicate_sees_the_structure_so_far(limit):
     x = torch.randn(500, 1) + 0.5 * torch.randn(500, 7)
 
     def one_child_each(structure, parent, child):
-        return child != 4 and all(parent not in own for own in structure.parents)
+        return child != 4 and all(parent not in parents for parents in structure.parents)
 
     found = td.learn_structure(
         x, factor="gaussian", max_parents=limit, constraints=td.Constraints(allow=one_child_each)

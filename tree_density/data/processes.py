@@ -45,9 +45,9 @@ class ProcessGroup:
         """Replace each tensor by its sum over the ranks."""
         for tensor in tensors if self.group is not None else ():
             if tensor.numel():
-                own = tensor.contiguous()
-                distributed.all_reduce(own, group=self.group)
-                tensor.copy_(own)
+                contiguous = tensor.contiguous()
+                distributed.all_reduce(contiguous, group=self.group)
+                tensor.copy_(contiguous)
 
     def gather(self, value: _Value) -> list[_Value]:
         values = [value] * self.size

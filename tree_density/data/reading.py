@@ -15,7 +15,7 @@ from ..schema import Discrete, Schema, Summary, infer_schema
 from ..tensors import as_tensor
 from .processes import ProcessGroup
 from .rows import Rows, joined
-from .sources import BATCH_CELLS, Part, gives_batches, is_sparse, source_of
+from .sources import BATCH_CELLS, RawBatch, gives_batches, is_sparse, source_of
 from .stream import RESIDENT_BYTES, Stream
 
 MAX_VARIABLES = 40_000
@@ -56,26 +56,27 @@ def read_rows(
                 rows = rows[rows.row_weights > 0]
     if rows.dtype != torch.float64 and _needs_float64(rows):
         rows = replace(rows, dtype=torch.float64).standing_for(rows.whole)
-    parts = {"x": rows}
+    splits = {"x": rows}
     if rows.has_missing and (is_empty := rows.summary.has_missing & (rows.summary.low > rows.summary.high)).any():
-        raise ValueError(f"column {is_empty.argmax()} of x is all gaps (NaN), so nothing can be learned of it; drop it")
+        column = is_empty.argmax()
+        raise ValueError(f"column {column} of x is all missing (NaN), so nothing can be learned of it; drop it")
     if (
         held_out := processes.together(lambda: None if validation is None else _validation(validation, rows))
     ) is not None:
-        parts["validation"] = (
-            joined([own.to(rows.device) for own in processes.gather(held_out.to("cpu"))])
+        splits["validation"] = (
+            joined([shard.to(rows.device) for shard in processes.gather(held_out.to("cpu"))])
             if processes.size > 1
             else held_out
         )
-    schema = infer_schema([part.summary for part in parts.values()], discrete, rows.count)
+    schema = infer_schema([split.summary for split in splits.values()], discrete, rows.count)
     _check_resolution(rows)
-    for name, part in parts.items():
-        if part.whole is None:
-            schema.check(part.values, name, part.summary, allow_missing=True)
+    for name, split in splits.items():
+        if split.whole is None:
+            schema.check(split.values, name, split.summary, allow_missing=True)
         else:
-            part.whole.check(schema)
-        object.__setattr__(part, "schema", schema)  # in place, to keep the cached summary
-    return rows, parts.get("validation")
+            split.whole.check(schema)
+        object.__setattr__(split, "schema", schema)  # in place, to keep the cached summary
+    return rows, splits.get("validation")
 
 
 def _needs_float64(rows: Rows) -> bool:
@@ -117,18 +118,18 @@ def _batch(x: Any, weights: Any, context: Any, device: Device) -> Rows:
     return Rows(values, Schema(()), dtype, _weights(weights, values), _context(context, values, "context"))
 
 
-def _checked_batches(source: Callable[[], Iterator[Part]], is_borrowed: bool) -> Iterator[Rows]:
+def _checked_batches(source: Callable[[], Iterator[RawBatch]], is_borrowed: bool) -> Iterator[Rows]:
     """Without rows of no weight, and joined where the source's are small. A borrowed batch may be overwritten."""
     with seeded(0), foreign_draws():  # a DataLoader draws from the global stream when it starts
-        parts = source()
-        first = list(itertools.islice(parts, 1))
+        raw_batches = source()
+        first = list(itertools.islice(raw_batches, 1))
     waiting, layout, cells = [], None, 0
-    for part in itertools.chain(first, parts):
-        batch = _batch(*part, None)
-        own = batch.values.shape[1], batch.weights is None, None if batch.context is None else batch.context.shape[1]
-        if own != (layout := layout or own):
+    for raw in itertools.chain(first, raw_batches):
+        batch = _batch(*raw, None)
+        found = batch.values.shape[1], batch.weights is None, None if batch.context is None else batch.context.shape[1]
+        if found != (layout := layout or found):
             raise ValueError(
-                f"the batches differ in their weights, context or columns ({layout[0]}, and then {own[0]})"
+                f"the batches differ in their weights, context or columns ({layout[0]}, and then {found[0]})"
             )
         waiting.append(batch[batch.row_weights > 0] if is_borrowed or batch.weights is not None else batch)
         if (cells := cells + waiting[-1].values.numel()) > BATCH_CELLS // 2:
@@ -150,7 +151,7 @@ def _streamed(x: Any, weights: Any, context: Any, device: Device, processes: Pro
         every = (
             [rows.weights]
             if len(rows) == whole.length and processes.size == 1
-            else (own.row_weights for own in batches())
+            else (batch.row_weights for batch in batches())
         )
         whole.weight_scale, whole.count = _weight_scale(every, processes)
         rows = replace(rows, weights=rows.weights * whole.weight_scale)
@@ -190,14 +191,19 @@ def _weights(weights: Any, values: Tensor) -> Tensor | None:
     return weights
 
 
-def _weight_scale(parts: Any, processes: ProcessGroup) -> tuple[float, float]:
+def _weight_scale(batches: Any, processes: ProcessGroup) -> tuple[float, float]:
     """What to multiply the weights by, and their sum then. Whole ones are counts; others get their effective size."""
     sums = [
-        (float(own.max()), float(own.sum()), float((own / own.max()).square().sum()), bool(own.frac().any()))
-        for own in parts
-        if own.any()
+        (
+            float(weights.max()),
+            float(weights.sum()),
+            float((weights / weights.max()).square().sum()),
+            bool(weights.frac().any()),
+        )
+        for weights in batches
+        if weights.any()
     ]
-    if not (sums := [own for ranks in processes.gather(sums) for own in ranks]):
+    if not (sums := list(itertools.chain(*processes.gather(sums)))):
         raise ValueError("weights are all zero")
     peaks, totals, squares, is_fraction = map(np.array, zip(*sums, strict=True))
     size = (
@@ -219,8 +225,8 @@ def _validation(validation: Any, rows: Rows) -> Rows:
         validation, context = held_out.values, held_out.context
     values = _matrix(validation, "validation", rows.device)
     context = _context(context, values, "the validation context")
-    for name, ours, theirs in ("x", rows.values, values), ("context", rows.context, context):
-        if ours is not None and (theirs is None or theirs.shape[1] != ours.shape[1]):
-            found = 0 if theirs is None else theirs.shape[1]
-            raise ValueError(f"{name} has {ours.shape[1]} columns, but in validation it has {found}")
+    for name, fitted, held in ("x", rows.values, values), ("context", rows.context, context):
+        if fitted is not None and (held is None or held.shape[1] != fitted.shape[1]):
+            found = 0 if held is None else held.shape[1]
+            raise ValueError(f"{name} has {fitted.shape[1]} columns, but in validation it has {found}")
     return replace(rows, values=values, weights=None, context=context)

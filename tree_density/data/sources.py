@@ -13,7 +13,7 @@ from ..tensors import as_tensor, spans
 
 BATCH_CELLS = 1 << 22
 
-Part = tuple[Any, Any, Any]
+RawBatch = tuple[Any, Any, Any]
 """Some rows, with their weights and their context, either of which may be None."""
 
 
@@ -49,7 +49,7 @@ def _release(x: Any) -> None:
             x.madvise(mmap.MADV_DONTNEED)
 
 
-def source_of(x: Any, weights: Any, context: Any) -> Callable[[], Iterator[Part]]:
+def source_of(x: Any, weights: Any, context: Any) -> Callable[[], Iterator[RawBatch]]:
     """A function that starts a pass over the rows."""
     if not gives_batches(x):
         x = x if hasattr(x, "shape") else as_tensor(x, "x")
@@ -60,10 +60,10 @@ def source_of(x: Any, weights: Any, context: Any) -> Callable[[], Iterator[Part]
         )
     if weights is not None or context is not None:
         raise TypeError('with a source of batches, give each batch as {"x": ..., "weights": ..., "context": ...}')
-    return lambda: (part for batch in x for part in _sliced(*_unpacked(batch)))
+    return lambda: (piece for batch in x for piece in _sliced(*_unpacked(batch)))
 
 
-def _unpacked(batch: Any) -> Part:
+def _unpacked(batch: Any) -> RawBatch:
     if isinstance(batch, Mapping) and "x" in batch and set(batch) <= {"x", "weights", "context"}:
         return batch["x"], batch.get("weights"), batch.get("context")
     if isinstance(batch, list | tuple) and len(batch) == 1:  # as a TensorDataset gives
@@ -74,10 +74,10 @@ def _unpacked(batch: Any) -> Part:
     return batch, None, None
 
 
-def _sliced(x: Any, weights: Any, context: Any) -> Iterator[Part]:
-    for name, own in ("weights", weights), ("context", context):
-        if own is not None and len(own) != x.shape[0]:
-            raise ValueError(f"{name} has {len(own)} rows, but the data has {x.shape[0]}")
+def _sliced(x: Any, weights: Any, context: Any) -> Iterator[RawBatch]:
+    for name, given in ("weights", weights), ("context", context):
+        if given is not None and len(given) != x.shape[0]:
+            raise ValueError(f"{name} has {len(given)} rows, but the data has {x.shape[0]}")
     start = 0
     for values in dense_parts(x):
         span = slice(start, start := start + len(values))

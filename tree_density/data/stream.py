@@ -23,11 +23,16 @@ class Totals(Summary):
     """The `Summary` of all the rows, added up from those of their batches."""
 
     def __init__(self, batch: Tensor) -> None:
-        own, columns = Summary(batch), np.arange(batch.shape[1])
-        self.x, self.low, self.high, self.has_missing = batch[:0].cpu().clone(), own.low, own.high, own.has_missing
+        summary, columns = Summary(batch), np.arange(batch.shape[1])
+        self.x, self.low, self.high, self.has_missing = (
+            batch[:0].cpu().clone(),
+            summary.low,
+            summary.high,
+            summary.has_missing,
+        )
         # A column that has shown a fraction in its first rows needs no more looking at.
         self._whole = Summary(batch[:16]).is_whole(columns)
-        self._whole[self._whole] = own.is_whole(columns[self._whole])
+        self._whole[self._whole] = summary.is_whole(columns[self._whole])
 
     def add(self, other: "Totals") -> "Totals":
         self.low, self.high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
@@ -54,15 +59,20 @@ class Scan:
         kept: list[Rows] = []
         keys: list[Tensor] = []
         for batch in batches:
-            own, fresh = (
+            totals, fresh = (
                 Totals(batch.values),
                 torch.rand(len(batch), generator=generator, dtype=torch.float64, device="cpu"),
             )
             is_new = (
-                (own.high > -np.inf) & own.has_missing & (True if scan.totals is None else scan.totals.high == -np.inf)
+                (totals.high > -np.inf)
+                & totals.has_missing
+                & (True if scan.totals is None else scan.totals.high == -np.inf)
             )
             fresh[batch.values[:, is_new].isnan().byte().argmin(0).cpu()] = -1  # the sample must show every column
-            scan.totals, scan.length = own if scan.totals is None else scan.totals.add(own), scan.length + len(batch)
+            scan.totals, scan.length = (
+                totals if scan.totals is None else scan.totals.add(totals),
+                scan.length + len(batch),
+            )
             (chosen,) = (fresh < bound).nonzero(as_tuple=True)
             kept.append(batch[chosen.to(batch.device)].to("cpu"))
             keys.append(fresh[chosen])
@@ -93,15 +103,15 @@ class Stream:
     processes: ProcessGroup
     summary: Totals
     length: int
-    own_length: int
+    local_length: int
     count: float
     sample: Rows
     weight_scale: float = 1.0
 
     @classmethod
     def of(cls, batches: Callable[[], Iterator[Rows]], processes: ProcessGroup) -> "Stream":
-        own = processes.together(lambda: Scan.of(batches(), processes.rank))
-        scans = [scan for scan in processes.gather(own) if scan.length]
+        local = processes.together(lambda: Scan.of(batches(), processes.rank))
+        scans = [scan for scan in processes.gather(local) if scan.length]
         if not scans:
             raise ValueError("x is empty: it has no rows")
         if len({scan.sample.values.shape[1] for scan in scans}) > 1:  # type: ignore[union-attr]
@@ -112,7 +122,7 @@ class Stream:
             summary.add(scan.totals)  # type: ignore[arg-type]
         sample, _ = _thinned(joined([scan.sample for scan in scans]), torch.cat([scan.keys for scan in scans]))  # type: ignore[misc]
         summary.x, length = sample.values, sum(scan.length for scan in scans)
-        return cls(batches, processes, summary, length, own.length, length, sample)
+        return cls(batches, processes, summary, length, local.length, length, sample)
 
     def chunks(self, like: Rows, size: int) -> Iterator[Rows]:
         """Batches are joined or cut to `size` rows, since a wide product needs many rows to be worth its while."""
@@ -126,8 +136,8 @@ class Stream:
                 yield from whole
                 waiting = [last]
         yield from joined(waiting).chunks(size) if waiting else ()
-        if seen != self.own_length:
-            raise ValueError(f"x gave {self.own_length:,} rows on its first pass, but {seen:,} on a later one")
+        if seen != self.local_length:
+            raise ValueError(f"x gave {self.local_length:,} rows on its first pass, but {seen:,} on a later one")
 
     def check(self, schema: Schema) -> None:
         def name_the_cell() -> None:

@@ -125,12 +125,12 @@ class Factor(nn.Module):
         """(components, rows): the sum of `log_prob` over the nodes, with each code in turn in the last slot."""
         nodes, rows = value.shape
         labels = torch.arange(components, dtype=value.dtype, device=value.device)
-        parts = []
-        for own in labels.split(per_chunk(value.numel() * self.cost, value.device, 1 << 20)):
-            inputs, codes = (part.repeat(1, 1, len(own)) for part in given)
-            codes = torch.cat([codes[:, :-1], own.repeat_interleave(rows).expand(nodes, 1, -1)], 1)
-            parts.append(self.log_prob(value.repeat(1, len(own)), Given(inputs, codes)).sum(0).view(-1, rows))
-        return torch.cat(parts)
+        scores = []
+        for chunk in labels.split(per_chunk(value.numel() * self.cost, value.device, 1 << 20)):
+            inputs, codes = (tensor.repeat(1, 1, len(chunk)) for tensor in given)
+            codes = torch.cat([codes[:, :-1], chunk.repeat_interleave(rows).expand(nodes, 1, -1)], 1)
+            scores.append(self.log_prob(value.repeat(1, len(chunk)), Given(inputs, codes)).sum(0).view(-1, rows))
+        return torch.cat(scores)
 
     def sample(self, given: Given) -> Tensor:
         """A (nodes, rows) draw, which need not be differentiable."""
@@ -167,8 +167,8 @@ class Factor(nn.Module):
         if len(sizes) == 1:
             return [self]
         # One split has one backward pass; a slice for each run would make it quadratic.
-        parts = {name: tensor.split(list(sizes)) for name, tensor in self.tensors().items()}
-        return [self.view({name: part[i] for name, part in parts.items()}) for i in range(len(sizes))]
+        pieces = {name: tensor.split(list(sizes)) for name, tensor in self.tensors().items()}
+        return [self.view({name: split[i] for name, split in pieces.items()}) for i in range(len(sizes))]
 
 
 _Module = TypeVar("_Module", bound=nn.Module)

@@ -24,7 +24,7 @@ class Flow(NetworkFactor):
     """Four increasing maps take a value to standard normal noise.
 
     1. `trend` removes a linear function of the parents, at nodes where that fits better than not.
-    2. `warp` takes what is left to normal scores.
+    2. `warp`, a marginal transform, takes what is left to normal scores.
     3. `copula` removes a linear function of the parents' normal scores.
     4. The distribution function of a Gaussian mixture, set by a network of the parents, does the rest.
 
@@ -94,7 +94,7 @@ class Flow(NetworkFactor):
         # A trend that outliers have captured rounds every other row to the same residual.
         spread = (options[0] - options[0].median(1, keepdim=True).values).abs().median(1).values
         detrend = exact | ((totals[0] > totals[1]) & (spread > 1e-3))
-        self.warp.assign(choose(detrend, *(Curve(*parts) for parts in zip(*curves, strict=True))))
+        self.warp.assign(choose(detrend, *(Curve(*fields) for fields in zip(*curves, strict=True))))
         chosen = torch.where(detrend[:, None], scores[0], scores[1])
         self.copula.start(Batch(chosen.clamp(-_WILD, _WILD), bounded))
         for factor, used in (self.trend, detrend), (self.copula, ~exact):

@@ -62,9 +62,9 @@ class Linear(nn.Module):
 
     def assign(self, coefficients: Tensor) -> None:
         """Set the (nodes, outputs, 1 + inputs + effects) bias, weights and effects."""
-        parts = coefficients.split([term.shape[2] for term in self.terms], 2)
-        for term, part in zip(self.terms, parts, strict=True):
-            term.copy_(part)
+        blocks = coefficients.split([term.shape[2] for term in self.terms], 2)
+        for term, block in zip(self.terms, blocks, strict=True):
+            term.copy_(block)
 
     def keep(self, nodes: Tensor) -> None:
         """Set the function to zero wherever the mask `nodes` is false."""

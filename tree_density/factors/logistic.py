@@ -138,8 +138,8 @@ class Logistic(Factor):
         # With p and q the softmaxes of the logits and of the shifts, a level's probability is p q / sum(p q).
         shifts = shifts[:, :, 0]
         p, q = (
-            torch.cat([-own, own], 1).sigmoid() if levels == 2 else pad(own, (0, 0, 1, 0)).softmax(1)
-            for own in (logits, shifts)
+            torch.cat([-log_odds, log_odds], 1).sigmoid() if levels == 2 else pad(log_odds, (0, 0, 1, 0)).softmax(1)
+            for log_odds in (logits, shifts)
         )
         total = shifts.flatten(0, 1).T @ is_level[:, 1:].flatten(0, 1) + log_prob_of(value, logits).sum(0)
         return total - log_normaliser(shifts).sum(0).T - _log_overlaps(q, p)
@@ -171,12 +171,12 @@ def _log_overlaps(q: Tensor, p: Tensor) -> Tensor:
     spare = -len(p) % (2 << merges)
     q, p = pad(q, (0, 0, 0, 0, 0, spare), value=1.0), pad(p, (0, 0, 0, 0, 0, spare), value=1 / p.shape[1])
     for _ in range(merges):
-        q, p = ((own[::2, :, None] * own[1::2, None]).flatten(1, 2) for own in (q, p))
-    parts = []
+        q, p = ((probs[::2, :, None] * probs[1::2, None]).flatten(1, 2) for probs in (q, p))
+    totals = []
     for block in q.split(512, 2):
         total = p.new_zeros(block.shape[2], p.shape[2])
         for span in spans(len(p), 2 * per_chunk(total.numel(), p.device, 1 << 17)):
             first, second = (block[span].mT @ p[span]).chunk(2)
             total = total + (first * second).log().sum(0)
-        parts.append(total)
-    return torch.cat(parts)
+        totals.append(total)
+    return torch.cat(totals)

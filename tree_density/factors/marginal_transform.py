@@ -1,6 +1,6 @@
 """Fixed, monotone maps that take a column to normal scores.
 
-A warp is Johnson's S_U curve, which handles skew and heavy tails with four numbers, followed by a
+A marginal transform is Johnson's S_U curve, which handles skew and heavy tails with four numbers, followed by a
 rational-quadratic spline (Gregory and Delbourgo, 1982), which gets knots only where the data demand.
 """
 
@@ -15,7 +15,7 @@ _FARTHEST = 30.0  # in those units; beyond it a child of the value would overflo
 
 
 class Curve(NamedTuple):
-    """Warps with any leading axes. They act along the last axis of their argument."""
+    """Marginal transforms with any leading axes. They act along the last axis of their argument."""
 
     johnson: Tensor
     """(..., 4): t = shift + gain * asinh((x - centre) / width), as (centre, width, shift, gain)."""
@@ -76,7 +76,7 @@ class MarginalTransform(nn.Module):
 
 
 def identity(like: Tensor) -> Curve:
-    """One identity warp for each element of `like`."""
+    """One identity transform for each element of `like`."""
     knots = like.new_tensor([[-30.0, 0.0] + [30.0] * (KNOTS - 2)] * 2 + [[1.0] * KNOTS])
     johnson = like.new_tensor([0.0, 2.0**15, 0.0, 2.0**15])
     return Curve(johnson.repeat(*like.shape, 1), knots.repeat(*like.shape, 1, 1))

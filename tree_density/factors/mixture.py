@@ -31,7 +31,7 @@ class Mixture(NamedTuple):
 
     def to_noise(self, value: Tensor) -> Tensor:
         """The standard normal value with the same cumulative probability."""
-        exact, point = Mixture(*(part.double() for part in self)), value.double()
+        exact, point = Mixture(*(tensor.double() for tensor in self)), value.double()
         with torch.no_grad():
             below = self.log_weight.exp() * torch.special.ndtr((value[:, None] - self.loc) / self.log_scale.exp())
             sign = torch.where(below.sum(1) > 0.5, -1.0, 1.0).double()
@@ -40,7 +40,7 @@ class Mixture(NamedTuple):
     def from_noise(self, noise: Tensor) -> Tensor:
         """The inverse of `to_noise`, found numerically and differentiated implicitly."""
         sign = torch.where(noise > 0, -1.0, 1.0).double()
-        lower = Mixture(*(part.double() for part in self))._mirrored(sign)
+        lower = Mixture(*(tensor.double() for tensor in self))._mirrored(sign)
         point = sign * noise
         with torch.no_grad():
             root = lower._solve(point, tolerance=torch.finfo(noise.dtype).eps ** 0.6)
@@ -63,10 +63,10 @@ class Mixture(NamedTuple):
 
     def _solve(self, noise: Tensor, tolerance: float) -> Tensor:
         """Newton's method, held inside a shrinking bracket. Finished cells leave the batch."""
-        mixture = Mixture(*(part.transpose(0, 1).flatten(1)[None] for part in self))
-        own = mixture.loc + mixture.log_scale.exp() * noise.flatten()
-        low, high = own.amin(1), own.amax(1)  # the components' quantiles enclose the mixture's
-        value = (mixture.log_weight.exp() * own).sum(1)
+        mixture = Mixture(*(tensor.transpose(0, 1).flatten(1)[None] for tensor in self))
+        quantiles = mixture.loc + mixture.log_scale.exp() * noise.flatten()
+        low, high = quantiles.amin(1), quantiles.amax(1)  # the components' quantiles enclose the mixture's
+        value = (mixture.log_weight.exp() * quantiles).sum(1)
         target = log_ndtr(noise).reshape(1, -1)
         result, cells = value[0].clone(), torch.arange(value.numel(), device=value.device)
         last_move = high - low
@@ -85,9 +85,9 @@ class Mixture(NamedTuple):
                 (left,) = (~solved[0] & (last_move[0] > 0)).nonzero(as_tuple=True)
                 if not len(left):
                     break
-                mixture = Mixture(*(part[..., left] for part in mixture))
+                mixture = Mixture(*(tensor[..., left] for tensor in mixture))
                 cells, value, target, low, high, last_move = (
-                    part[..., left] for part in (cells, value, target, low, high, last_move)
+                    tensor[..., left] for tensor in (cells, value, target, low, high, last_move)
                 )
         return result.view_as(noise)
 
@@ -96,8 +96,8 @@ def _inverse_log_ndtr(log_cdf: Tensor) -> Tensor:
     """The standard normal quantile of a log-probability, which may be far too small to exponentiate."""
 
     def equation(z: Tensor) -> tuple[Tensor, Tensor]:
-        own = log_ndtr(z)
-        return own - log_cdf, -0.5 * z.square() - LOG_ROOT_TAU - own
+        reached = log_ndtr(z)
+        return reached - log_cdf, -0.5 * z.square() - LOG_ROOT_TAU - reached
 
     with torch.no_grad():
         square = -2 * log_cdf

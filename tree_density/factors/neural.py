@@ -13,7 +13,7 @@ from .marginal_transform import MarginalTransform
 class NetworkFactor(Factor):
     """A network and a linear map, both of the parents' normal scores and the context.
 
-    Parents are shared between nodes, so their warps are fitted once, and assigned before `start`.
+    Parents are shared between nodes, so their marginal transforms are fitted once, and assigned before `start`.
     """
 
     def __init__(self, shape: Shape, outputs: int, linear_outputs: int) -> None:

@@ -52,21 +52,21 @@ class Softmax(NetworkFactor):
         residuals = inputs - centre - means.gather(2, level)
         ridge = (0.01 + width / length) * torch.eye(width, dtype=inputs.dtype, device=inputs.device)
         weight = torch.linalg.solve(residuals @ residuals.mT / length + ridge, means)
-        parts = [-(weight * (centre + means / 2)).sum(1)[:, :, None], weight.mT]
+        coefficients = [-(weight * (centre + means / 2)).sum(1)[:, :, None], weight.mT]
         prior = (count + 0.5).masked_fill(self.padding[:, :, 0], 0)[:, :, None]
         prior /= prior.sum(1, keepdim=True)
         if self.linear.effects is not None:
             cells = value[:, None] * self.linear.effects.shape[2] + self.linear.positions(batch.given.codes)
             joint = torch.zeros_like(self.linear.effects, dtype=inputs.dtype)
             joint.flatten(1).scatter_add_(1, cells.flatten(1), inputs.new_ones(()).expand_as(cells.flatten(1)))
-            parts.append(((joint / prior + size) / (joint.sum(1, keepdim=True) + size)).log())
-        evidence = torch.cat(parts, 2).masked_fill(self.padding, 0)
+            coefficients.append(((joint / prior + size) / (joint.sum(1, keepdim=True) + size)).log())
+        evidence = torch.cat(coefficients, 2).masked_fill(self.padding, 0)
         log_prior = prior.log().masked_fill(self.padding, 0)
 
         def score(trust: Tensor) -> Tensor:
             self.linear.assign(evidence * trust)
             self.linear.bias.add_(log_prior)
-            return self.log_prob(batch.value[:, :2048], Given(*(part[..., :2048] for part in batch.given))).sum(1)
+            return self.log_prob(batch.value[:, :2048], Given(*(tensor[..., :2048] for tensor in batch.given))).sum(1)
 
         # Where its assumptions fail, Bayes' rule is overconfident.
         trusts = inputs.new_tensor([0, 0.25, 0.5, 0.75, 1])

@@ -1,4 +1,4 @@
-"""Fitting warps to the quantiles of many columns at once, with no gradient steps."""
+"""Fitting marginal transforms to the quantiles of many columns at once, with no gradient steps."""
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ _KNOT_PRICE = 5.0  # likewise for a knot; the best of all places gains about 3 b
 
 
 def fit_transform(columns: Tensor) -> tuple[Curve, Tensor]:
-    """Warps for the (..., rows) tensor `columns`, and about how many nats in total each overfits by."""
+    """Transforms for the (..., rows) tensor `columns`, and about how many nats in total each overfits by."""
     shape, length = columns.shape[:-1], columns.shape[-1]
     if length < 20 or not columns.numel():
         return identity(columns[..., 0]), columns.new_zeros(shape)

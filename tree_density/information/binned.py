@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from ..data.rows import Rows
 from ..schema import Schema
 from ..tensors import per_chunk, spans
-from .counts import GappyCounts, Indicators, PairCounts, set_symmetric, x_log_x
+from .counts import AvailableCaseCounts, Indicators, PairCounts, set_symmetric, x_log_x
 from .gaussian import gaussian_information, pairwise_correlation
 from .gram import add_products
 from .ranks import rank
@@ -57,7 +57,7 @@ def binned_gains(rows: Rows, charge: float) -> Tensor:
                 scores.new_tensor(len(sample)),
             )
         linear = gaussian_information(correlation).to(rows.dtype)
-        own = pad(linear - (max(price, 0.5) / overlap).to(linear), (0, len(rows.schema) - size))
+        best = pad(linear - (max(price, 0.5) / overlap).to(linear), (0, len(rows.schema) - size))
         for bins in sorted({min(4, finest), finest}):
             information, trace, square, count = _soft_information(
                 levels[:, rest], height, sample, bins, rows.has_missing
@@ -66,8 +66,8 @@ def binned_gains(rows: Rows, charge: float) -> Tensor:
             chance = (freedom + 2 * (2 * square[:height, None] * square).sqrt()) / 2
             information -= torch.maximum(chance, price * freedom) / count
             information[:, : linear.shape[1]] += linear - _binned_gaussian_information(linear, bins)
-            own = torch.maximum(own, information)
-        set_symmetric(gains, own, strip.start)
+            best = torch.maximum(best, information)
+        set_symmetric(gains, best, strip.start)
     return gains
 
 
@@ -81,17 +81,17 @@ def _soft_information(
     levels: Tensor, height: int, sample: Rows, bins: int, has_missing: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | float]:
     """The soft tables' information for the first `height` columns, the size of chance fluctuations, and the rows."""
-    size, discrete, kind = levels.shape[1], sample.schema.discrete, GappyCounts if has_missing else PairCounts
+    size, discrete, kind = levels.shape[1], sample.schema.discrete, AvailableCaseCounts if has_missing else PairCounts
     codes = Indicators(sample.schema.array[discrete] + kind.extra_levels, levels.device)
     indicators = Indicators(np.concatenate([np.full(size, bins + kind.extra_levels), codes.levels]), levels.device)
     joint = levels.new_zeros(int(indicators.bounds[height]), indicators.width)
     single = levels.new_zeros(indicators.width, dtype=torch.float64)
-    own = levels.new_zeros(size, bins, bins)
+    self_tables = levels.new_zeros(size, bins, bins)
     for span in spans(len(sample), per_chunk(indicators.width, levels.device, least=1024)):
         shares = _soft_bins(levels[span], bins)
         if has_missing:
             shares.nan_to_num_(0)
-        own.baddbmm_(shares.permute(1, 2, 0), shares.transpose(0, 1))
+        self_tables.baddbmm_(shares.permute(1, 2, 0), shares.transpose(0, 1))
         features = shares[..., 1 - kind.extra_levels :].flatten(1)
         if len(discrete):
             features = torch.cat(
@@ -102,11 +102,11 @@ def _soft_information(
     counts = kind(indicators, joint, single, len(sample))
     # Under independence, 2N times the information is a weighted sum of chi-squares. Its mean and
     # variance factor into these two sums over the spectrum of each column's own table.
-    scale = own.sum(2).clamp(min=1e-6).rsqrt()
-    own *= scale[:, :, None] * scale[:, None, :]
-    hard = counts.freedom[size:].to(own)
-    trace = torch.cat([own.diagonal(dim1=1, dim2=2).sum(1) - 1, hard]).clamp(min=0)
-    square = torch.cat([own.square().sum((1, 2)) - 1, hard]).clamp(min=0)
+    scale = self_tables.sum(2).clamp(min=1e-6).rsqrt()
+    self_tables *= scale[:, :, None] * scale[:, None, :]
+    hard = counts.freedom[size:].to(self_tables)
+    trace = torch.cat([self_tables.diagonal(dim1=1, dim2=2).sum(1) - 1, hard]).clamp(min=0)
+    square = torch.cat([self_tables.square().sum((1, 2)) - 1, hard]).clamp(min=0)
     information = counts.information(sample.dtype)
     varies = trace > 1e-4  # so that rounding cannot give a constant column an edge
     return information.mul_(varies).mul_(varies[:height, None]), trace, square, counts.overlap()

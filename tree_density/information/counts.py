@@ -101,7 +101,7 @@ class PairCounts:
         def terms(counts: Tensor) -> Tensor:
             return x_log_x(counts * (1 / self.count))
 
-        own = indicators.sum(terms(single), 0) + terms(first)
+        negentropy = indicators.sum(terms(single), 0) + terms(first)
         for start, stop in self._strips(height):
             top = bounds[start]
             both = self.joint[top : bounds[stop], top:].to(precision)
@@ -111,7 +111,7 @@ class PairCounts:
             by_column = indicators.sum(terms(both), 0, start, stop).add_(terms(only_column))
             strip = indicators.sum(by_column, 1, start).add_(terms(neither))
             strip += indicators.sum(terms(only_row), 0, start, stop)
-            strip = strip.sub_(own[start:stop, None]).sub_(own[start:]).clamp_(min=0)
+            strip = strip.sub_(negentropy[start:stop, None]).sub_(negentropy[start:]).clamp_(min=0)
             set_symmetric(result, strip.to(dtype), start)
         return result
 
@@ -145,8 +145,8 @@ class PairCounts:
         return tables.clamp_(min=0)
 
 
-class GappyCounts(PairCounts):
-    """Level 0 stands for a gap, so each pair's table holds just the rows where both cells are present."""
+class AvailableCaseCounts(PairCounts):
+    """Level 0 stands for a missing cell, so each pair's table holds just the rows where both cells are present."""
 
     extra_levels = 1
 

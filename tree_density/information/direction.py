@@ -34,7 +34,7 @@ def reversal_gains(rows: Rows, edges: np.ndarray, linear: bool, ranked: bool) ->
     for span in spans(len(matters), per_chunk(len(sample), rows.device)):
         columns = edges[matters[span]].T
         values = _present_pairs(sample.values.T[index(columns, rows.device)].double())
-        ends = [_End(own, sample.schema.array[at], bins, ranked) for own, at in zip(values, columns, strict=True)]
+        ends = [_End(cells, sample.schema.array[at], bins, ranked) for cells, at in zip(values, columns, strict=True)]
         found.append(_gain(ends[1], ends[0]) - _gain(ends[0], ends[1]))
     gains[matters] = torch.cat(found).cpu().numpy()
     return np.where(np.abs(gains) > 1e-9, gains, 0)

@@ -39,14 +39,14 @@ class MixedScorer(Scorer):
 
     def __call__(self, families: Sequence[Family], candidates: np.ndarray) -> np.ndarray:
         result = np.empty((2, *candidates.shape))
-        for scorer, chosen, own in self._by_kind(families):
-            result[:, chosen] = scorer(own, candidates[chosen])
+        for scorer, chosen, selected in self._by_kind(families):
+            result[:, chosen] = scorer(selected, candidates[chosen])
         return result
 
     def screen(self, families: Sequence[Family], size: int) -> np.ndarray:
         result = np.empty((len(families), size))
-        for scorer, chosen, own in self._by_kind(families):
-            result[chosen] = scorer.screen(own, size)
+        for scorer, chosen, selected in self._by_kind(families):
+            result[chosen] = scorer.screen(selected, size)
         return result
 
     def _by_kind(self, families: Sequence[Family]) -> Iterator[tuple[Scorer, np.ndarray, list[Family]]]:

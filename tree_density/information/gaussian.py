@@ -20,7 +20,8 @@ def pairwise_correlation(rows: Rows) -> tuple[Tensor, Tensor]:
     """The correlations of the continuous columns over the rows that hold both cells, and the number of those."""
     continuous = rows.schema.continuous
     low, high = (
-        rows.values.new_tensor(own[continuous], dtype=torch.float64) for own in (rows.summary.low, rows.summary.high)
+        rows.values.new_tensor(bound[continuous], dtype=torch.float64)
+        for bound in (rows.summary.low, rows.summary.high)
     )
     centre = rows.sample(255).columns(continuous).double().nanmedian(0).values
     centre, span = centre.where(~centre.isnan(), low), (high - low).where(high > low, 1)

@@ -90,16 +90,16 @@ class Counter:
     def _add_packed(self, length: int) -> None:
         """Put three columns in the three bytes of a float's significand, so that one product makes three."""
 
-        def cut(parts: int) -> Tensor:
-            return self.buffer[: -(-length // parts) * parts].unflatten(0, (parts, -1))
+        def cut(blocks: int) -> Tensor:
+            return self.buffer[: -(-length // blocks) * blocks].unflatten(0, (blocks, -1))
 
-        # No count exceeds its columns' sums. So cut the rows into parts in which no sum passes 255.
+        # No count exceeds its columns' sums. So cut the rows into blocks in which no sum passes 255.
         safe = -(-length // 255)
-        parts = min(safe, 1 + int(self.buffer[:length:8].sum(0).max()) * 8 // 215)  # a guess, checked next
-        while parts < safe and cut(parts).sum(1).max() > 255:
-            parts = min(safe, 2 * parts)
-        chunk = cut(parts)
-        packed = self.digits[: chunk.shape[0] * chunk.shape[1]].unflatten(0, (parts, -1))
+        blocks = min(safe, 1 + int(self.buffer[:length:8].sum(0).max()) * 8 // 215)  # a guess, checked next
+        while blocks < safe and cut(blocks).sum(1).max() > 255:
+            blocks = min(safe, 2 * blocks)
+        chunk = cut(blocks)
+        packed = self.digits[: chunk.shape[0] * chunk.shape[1]].unflatten(0, (blocks, -1))
         torch.add(chunk[:, :, ::3], chunk[:, :, 1::3], alpha=1 << 8, out=packed)
         packed.add_(chunk[:, :, 2::3], alpha=1 << 16)
         for rows, columns in self.blocks:

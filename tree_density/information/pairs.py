@@ -11,10 +11,10 @@ from ..data.rows import Rows
 from ..schema import Discrete
 from ..tensors import index, own_precision
 from .binned import binned_gains
-from .counts import MAX_INDICATORS, GappyCounts, PairCounts
+from .counts import MAX_INDICATORS, AvailableCaseCounts, PairCounts
 from .gaussian import Moments, gaussian_information, pairwise_correlation
 
-MAX_WITH_GAPS = 10_000
+MAX_INCOMPLETE_COLUMNS = 10_000
 Estimator = Literal["binned", "gaussian"]
 
 
@@ -24,7 +24,7 @@ def mutual_information(
     """The mutual information of every pair of columns, in nats.
 
     Args:
-        x: A (rows, variables) tensor or array. With gaps, each pair uses the rows that hold both cells.
+        x: A (rows, variables) tensor or array. With missing cells, each pair uses the rows that hold both cells.
         discrete: The columns that hold codes, as in `fit`.
         weights: Row weights, as in `fit`.
         estimator: For pairs with a continuous column. `"binned"` sees any dependence; `"gaussian"`
@@ -48,10 +48,10 @@ def check_width(rows: Rows) -> None:
             f"the discrete columns have {width:,} levels beyond their first, and the limit for counting "
             f"all pairs is {MAX_INDICATORS:,}; merge rare levels, drop columns, or pass structure="
         )
-    if rows.has_missing and len(rows.schema) > MAX_WITH_GAPS:
+    if rows.has_missing and len(rows.schema) > MAX_INCOMPLETE_COLUMNS:
         raise ValueError(
-            f"there are {len(rows.schema):,} columns, and with gaps the limit for learning a structure is "
-            f"{MAX_WITH_GAPS:,}; drop columns, or pass structure="
+            f"there are {len(rows.schema):,} columns, and with missing cells the limit for learning a structure is "
+            f"{MAX_INCOMPLETE_COLUMNS:,}; drop columns, or pass structure="
         )
 
 
@@ -61,7 +61,7 @@ def pair_gains(rows: Rows, estimator: Estimator, charge: float) -> tuple[Tensor,
     check_width(rows)
     counts = None
     if len(discrete):
-        counts = (GappyCounts if rows.has_missing else PairCounts).of(rows)
+        counts = (AvailableCaseCounts if rows.has_missing else PairCounts).of(rows)
         # float32 is twice as fast, and its error of 3e-7 nats is then small beside the charge.
         among_discrete = counts.information(rows.dtype, rows.dtype if charge > 1e-5 else torch.float64)
         freedom = counts.freedom.to(rows.dtype)

@@ -36,7 +36,7 @@ def rank(columns: Tensor) -> Ranks:
     raw = _standardise(ordered.double() - ordered.gather(1, length.long() // 2).double(), 0.0, length)
     is_gaussian = length - (raw * scores).nansum(1, keepdim=True) < 3
     scores = torch.where(is_gaussian, raw, scores)
-    return Ranks(*(torch.empty_like(part).scatter_(1, order, part) for part in (levels, scores)))
+    return Ranks(*(torch.empty_like(ordered).scatter_(1, order, ordered) for ordered in (levels, scores)))
 
 
 def _standardise(values: Tensor, hidden_variance: Tensor | float, length: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ class Regressions:
     def __init__(self, gram: Tensor) -> None:
         self.size, self.width = gram.shape[:2]
         self.gram = gram.reshape(self.size * self.width, -1)
-        self.own = gram.diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+        self.diagonal_blocks = gram.diagonal(dim1=0, dim2=2).permute(2, 0, 1)
 
     def features(self, variables: Tensor) -> Tensor:
         return (variables[:, :, None] * self.width + torch.arange(self.width, device=variables.device)).flatten(1)
@@ -48,7 +48,7 @@ class Regressions:
         along, overlap = torch.linalg.solve_triangular(root, sides, upper=False).tensor_split([1], 2)
         partial = (target.gather(1, new) - (along.mT @ overlap)[:, 0]).view(*candidates.shape, self.width)
         overlap = overlap.unflatten(2, (-1, self.width))
-        fresh = self.own[candidates] - torch.einsum("bpcf,bpcg->bcfg", overlap, overlap)
+        fresh = self.diagonal_blocks[candidates] - torch.einsum("bpcf,bpcg->bcfg", overlap, overlap)
         fresh += 100 * identity[: self.width, : self.width]
         if self.width == 1:
             explained = partial[..., 0].square() / fresh[..., 0, 0]
@@ -77,8 +77,8 @@ class GaussianScorer(Scorer):
     def __call__(self, families: Sequence[Family], candidates: np.ndarray) -> np.ndarray:
         arrays = (*as_arrays(families, self.size), candidates)
         step = per_chunk(self._cost(arrays[1].shape[1], candidates.shape[1]), self.device, 1 << 21)
-        parts = zip(*(index(array, self.device).split(step) for array in arrays), strict=True)
-        information, charge = torch.cat([self._score(*part) for part in parts], 1).cpu().numpy()
+        chunks = zip(*(index(array, self.device).split(step) for array in arrays), strict=True)
+        information, charge = torch.cat([self._score(*chunk) for chunk in chunks], 1).cpu().numpy()
         is_repeat = (candidates[:, :, None] == arrays[1][:, None]).any(2) & (candidates < self.size)
         return np.stack([information, np.where(is_repeat, np.inf, charge)])
 

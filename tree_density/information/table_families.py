@@ -159,14 +159,14 @@ class CountScorer(TableScorer):
         features = indicators.encode(codes[:size].T, torch.float32)
         features = (features - features.mean(0)) / (features.std(0, correction=0) + 1e-3)
         members = self.members(*as_arrays(families, size))
-        parts = []
+        strengths = []
         for span in spans(len(members), per_chunk(_PROBES * codes.shape[1], self.device, 1 << 20)):
-            own = members[span]
-            rows = min(int(self.levels[own[:, 1:]].prod(1).max()), _SCREEN_ROWS)  # rarer joint levels may collide
-            family, strides = index(own.T, self.device), index(self.strides(own, rows).T, self.device)
+            chunk = members[span]
+            rows = min(int(self.levels[chunk[:, 1:]].prod(1).max()), _SCREEN_ROWS)  # rarer joint levels may collide
+            family, strides = index(chunk.T, self.device), index(self.strides(chunk, rows).T, self.device)
             parent = _cells(codes, family[1:], strides[1:]).long() % rows
             cell = codes[family[0]].long() * rows + parent
-            effects = features.new_empty(len(own), _PROBES, int(self.levels[own[:, 0]].max()), rows)
+            effects = features.new_empty(len(chunk), _PROBES, int(self.levels[chunk[:, 0]].max()), rows)
             effects.normal_(generator=generator)
             effects[:, 0] = effects[:, 0, :, :1].clone()  # the first probe is the same whatever the parents
             counts = effects.new_zeros(effects[:, :1].shape)
@@ -174,13 +174,13 @@ class CountScorer(TableScorer):
             effects -= (effects * counts).sum(2, keepdim=True) / counts.sum(2, keepdim=True).clamp(min=1)
             effects /= (effects.square() * counts).sum((2, 3), keepdim=True).sqrt() + 1e-3
             probes = effects.flatten(2).gather(2, cell[:, None].expand(-1, _PROBES, -1))
-            parts.append(indicators.sum((probes @ features).square_().sum(1) - _PROBES, 1))
-        return torch.cat(parts).cpu().numpy()
+            strengths.append(indicators.sum((probes @ features).square_().sum(1) - _PROBES, 1))
+        return torch.cat(strengths).cpu().numpy()
 
 
 def _cells(codes: Tensor, members: Tensor, strides: Tensor) -> Tensor:
     """(families, rows) sums of codes times strides, from (members, families) tensors."""
     total = codes.new_zeros(members.shape[1], codes.shape[1], dtype=torch.int32)
-    for own, stride in zip(members, strides.int(), strict=True):
-        total += codes.index_select(0, own).int().mul_(stride[:, None])
+    for member, stride in zip(members, strides.int(), strict=True):
+        total += codes.index_select(0, member).int().mul_(stride[:, None])
     return total

@@ -131,8 +131,8 @@ class TreeDensity(nn.Module):
         return f"TreeDensity({self.structure}, factors: {', '.join(factors)}{context}{mixture})"
 
     def _check_fingerprint(self, state: dict[str, Any], prefix: str, *_: Any) -> None:
-        theirs = state.get(prefix + "fingerprint")
-        if theirs is not None and not self.fingerprint.is_meta and theirs.tolist() != self.fingerprint.tolist():
+        saved = state.get(prefix + "fingerprint")
+        if saved is not None and not self.fingerprint.is_meta and saved.tolist() != self.fingerprint.tolist():
             raise ValueError(
                 "the state_dict is from a model with another structure or other discrete variables; "
                 "build this model from that one's structure, or use save() and td.load()"

@@ -65,12 +65,14 @@ class Search:
         self.parents[child] = _without(self.parents[child], parent)
 
     def try_add(self, parent: int, child: int) -> bool:
-        own, limits = self.parents[child], self.constraints
-        if parent in own or not self.permitted[child, parent] or self._reaches(child, parent):
+        parents, limits = self.parents[child], self.constraints
+        if parent in parents or not self.permitted[child, parent] or self._reaches(child, parent):
             return False
         cost = 0
         if limits.max_complexity is not None:
-            cost = family_complexity(self.schema, child, (*own, parent)) - family_complexity(self.schema, child, own)
+            cost = family_complexity(self.schema, child, (*parents, parent)) - family_complexity(
+                self.schema, child, parents
+            )
             if self.spent + cost > limits.max_complexity:
                 return False
         if limits.allow is not None and not limits.allow(self.structure, parent, child):
@@ -105,22 +107,22 @@ class Search:
                 ready = np.flatnonzero(best >= max(band * top, _TINY))
                 changed = []
                 for child in ready[np.argsort(-best[ready], kind="stable")].tolist():
-                    own = gains[child]
-                    while not self.is_late and own[slot := own.argmax()] >= max(band * top, _TINY):
+                    offers = gains[child]
+                    while not self.is_late and offers[slot := offers.argmax()] >= max(band * top, _TINY):
                         if self.try_add(int(candidates[child, slot]), child):
                             changed.append(child)
                             break
-                        own[slot] = own[self._reaches(child, candidates[child])] = -np.inf
+                        offers[slot] = offers[self._reaches(child, candidates[child])] = -np.inf
                 gains[changed] = self.open_gains(np.array(changed, dtype=np.int64), max_parents)
             if self.constraints.allow is None or self.parents == before:  # a refusal may no longer hold
                 return
 
     def _removals(self) -> tuple[list[Edge], np.ndarray]:
         """The arrows that are not required, and the gain from removing each."""
-        arrows = [(parent, child) for child, own in enumerate(self.parents) for parent in own]
+        arrows = [(parent, child) for child, parents in enumerate(self.parents) for parent in parents]
         arrows = [arrow for arrow in arrows if arrow not in self.required]
-        net = self.scores.own(list(enumerate(self.parents)))[1][[child for _, child in arrows]]
-        without = self.scores.own([(child, _without(self.parents[child], parent)) for parent, child in arrows])[1]
+        net = self.scores.values(list(enumerate(self.parents)))[1][[child for _, child in arrows]]
+        without = self.scores.values([(child, _without(self.parents[child], parent)) for parent, child in arrows])[1]
         with np.errstate(invalid="ignore"):  # a family that is too large to score has no finite value
             return arrows, np.nan_to_num(without - net, nan=0, posinf=0, neginf=0)
 
@@ -130,7 +132,7 @@ class Search:
         if not arrows:
             return False
         parents, children = np.array(arrows).T
-        nodes = [node for node, own in enumerate(self.parents) if len(own) < max_parents]
+        nodes = [node for node, parents in enumerate(self.parents) if len(parents) < max_parents]
         gains = np.full(self.scores.candidates.shape, -np.inf)
         gains[nodes] = self.scores.gains([(node, self.parents[node]) for node in nodes])
         is_slot = (self.scores.candidates[parents] == children[:, None]) & self.permitted[parents, children, None]
@@ -159,7 +161,7 @@ class Search:
             if self.is_late or not self.mend(max_parents):
                 break
             self.grow(max_parents)
-        return float(self.scores.own(list(enumerate(self.parents)))[1].sum())
+        return float(self.scores.values(list(enumerate(self.parents)))[1].sum())
 
     def explore(self, max_parents: int, random: np.random.Generator) -> None:
         """Climb, and then climb again from equivalent structures, from which other changes are open."""

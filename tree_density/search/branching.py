@@ -23,10 +23,10 @@ def maximum_branching(weights: np.ndarray, alone: np.ndarray) -> list[int]:
     for start in range(size):
         path = [int(group[start])]
         while path[-1] not in settled:
-            own = row[path[-1]]
-            source = int(offers[own].argmax())
-            arrow[path[-1]] = source, int(enters[own, source])
-            offers[own] -= offers[own, source]  # from now on, the gain from replacing this arrow
+            current = row[path[-1]]
+            source = int(offers[current].argmax())
+            arrow[path[-1]] = source, int(enters[current, source])
+            offers[current] -= offers[current, source]  # from now on, the gain from replacing this arrow
             reached = int(group[source])
             if reached not in path:
                 path.append(reached)
@@ -35,12 +35,12 @@ def maximum_branching(weights: np.ndarray, alone: np.ndarray) -> list[int]:
             cycle, path[first:] = path[first:], [len(row)]
             rows = np.array([row[member] for member in cycle])
             best = rows[offers[rows].argmax(0)], np.arange(size + 1)
-            offers[own], enters[own] = offers[best], enters[best]
+            offers[current], enters[current] = offers[best], enters[best]
             for member in cycle:
                 merged_into[member] = len(row)
                 group[group == member] = len(row)
-            offers[own, group == len(row)] = -np.inf
-            row.append(own)
+            offers[current, group == len(row)] = -np.inf
+            row.append(current)
             merged_into.append(-1)
         settled.update(path)
 

@@ -45,6 +45,6 @@ def random_equivalent(
                     heapq.heappush(queue, (-len(earlier[other]), priority[other], other))
                     is_allowed &= node in structure.parents[other] or may_reverse(other, node)
         if is_allowed:
-            for node, own in earlier.items():
-                parents[node] = (*compelled[node], *own)
+            for node, undirected in earlier.items():
+                parents[node] = (*compelled[node], *undirected)
     return Structure(parents)

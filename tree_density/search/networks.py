@@ -106,8 +106,8 @@ class Problem:
         alone = np.full(size, 1e-12 if self.charge else -1e-12)
         for child, parents in enumerate(Structure.from_edges(required, size).parents):
             if parents:
-                own = weights[child, parents]
-                weights[child], weights[child, parents], alone[child] = -np.inf, own, -np.inf
+                required_weights = weights[child, parents]
+                weights[child], weights[child, parents], alone[child] = -np.inf, required_weights, -np.inf
                 permitted[parents, child] = False
         found = maximum_branching(weights, alone)
         forest = Structure([() if parent < 0 else (parent,) for parent in found])
@@ -142,11 +142,11 @@ class Problem:
         size, scorer, device = len(self.schema), self.make_scorer(), self.gains.device
         count = size - 1 if self.constraints.allow else min(size - 1, scorer.breadth)
         permitted = self.constraints.permitted(size)
-        parts = []
+        chunks = []
         for span in spans(size, per_chunk(size, device)):
             mask = torch.from_numpy(permitted[span]).to(device)
             gains, candidates = self.gains[span].where(mask, -math.inf).topk(count, 1)
-            parts.append(candidates.where(gains > -math.inf, size))
+            chunks.append(candidates.where(gains > -math.inf, size))
         # The best of many candidates gains about log(candidates) nats by chance, and often a nat more.
         # Akaike's charge does not cover that, so each arrow pays the difference.
         arrow_charge = max(0.0, math.log(4 * size) / scorer.count - self.charge) if self.charge else 0.0
@@ -154,4 +154,4 @@ class Problem:
             odds = max(size * (size - 1) / 2, 1) / (1 + len(self.tree.edges))
             rows = min(scorer.count, float(torch.as_tensor(self.support).max()))
             arrow_charge = max(arrow_charge, math.log(odds) / rows)
-        return Scores(scorer, torch.cat(parts).cpu().numpy(), arrow_charge)
+        return Scores(scorer, torch.cat(chunks).cpu().numpy(), arrow_charge)

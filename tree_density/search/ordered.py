@@ -34,9 +34,9 @@ def earlier_parents(correlation: Tensor, owners: Tensor, order: np.ndarray, most
     for children in torch.arange(width, device=device).split(per_chunk(width * most, device, 1 << 22)):
         is_open = rank < rank[children, None]
         overlap, left = correlation[children], correlation.diagonal().repeat(len(children), 1)
-        own, factors = left.gather(1, children[:, None]), correlation.new_zeros(len(children), most, width)
+        unexplained, factors = left.gather(1, children[:, None]), correlation.new_zeros(len(children), most, width)
         for step in range(most):
-            partial = (overlap.square() / (left * own + 1e-5)).where(is_open & (left > 1e-3), 0)
+            partial = (overlap.square() / (left * unexplained + 1e-5)).where(is_open & (left > 1e-3), 0)
             best, pivot = partial.max(1, keepdim=True)
             if not (is_taken := best > least).any():
                 break
@@ -44,6 +44,10 @@ def earlier_parents(correlation: Tensor, owners: Tensor, order: np.ndarray, most
             column = correlation[pivot[:, 0]] - (factors.take_along_dim(pivot[:, None], 2).mT @ factors)[:, 0]
             factors[:, step] = column = column * left.gather(1, pivot).clamp(min=1e-3).rsqrt() * is_taken
             along = column.gather(1, children[:, None])
-            overlap, left, own = overlap - along * column, left - column.square(), (own - along.square()).clamp(min=0)
+            overlap, left, unexplained = (
+                overlap - along * column,
+                left - column.square(),
+                (unexplained - along.square()).clamp(min=0),
+            )
     strength, parents = strengths.topk(min(most, size), 1)
-    return Structure([[node for node in own if node >= 0] for own in parents.where(strength > 0, -1).tolist()])
+    return Structure([[node for node in slots if node >= 0] for slots in parents.where(strength > 0, -1).tolist()])

@@ -17,7 +17,7 @@ class Scores:
     def __init__(self, scorer: Scorer, candidates: np.ndarray, arrow_charge: float) -> None:
         self.scorer, self.candidates, self.arrow_charge = scorer, candidates, arrow_charge
         self._lasting = candidates[:, : candidates.shape[1] // 2].copy()
-        self._own: dict[Family, tuple[float, float]] = {}
+        self._values: dict[Family, tuple[float, float]] = {}
         self._gains: dict[Family, np.ndarray] = {}
 
     def _score(self, families: list[Family], slots: int) -> np.ndarray:
@@ -26,14 +26,16 @@ class Scores:
         information, charge = self.scorer(families, np.insert(candidates, 0, len(self.candidates), 1))
         count = np.array([len(parents) for _, parents in families])[:, None] + (np.arange(slots + 1) > 0)
         net = information - charge - self.arrow_charge * count
-        self._own.update(zip(families, zip(information[:, 0].tolist(), net[:, 0].tolist(), strict=True), strict=True))
+        self._values.update(
+            zip(families, zip(information[:, 0].tolist(), net[:, 0].tolist(), strict=True), strict=True)
+        )
         return net
 
-    def own(self, families: list[Family]) -> np.ndarray:
+    def values(self, families: list[Family]) -> np.ndarray:
         """(2, families): the information of each, and the same less its charge."""
-        if missing := [family for family in families if family not in self._own]:
+        if missing := [family for family in families if family not in self._values]:
             self._score(missing, 0)
-        return np.array([self._own[family] for family in families]).reshape(-1, 2).T
+        return np.array([self._values[family] for family in families]).reshape(-1, 2).T
 
     def gains(self, families: list[Family]) -> np.ndarray:
         """(families, slots): what each of the child's candidates would add, net of its charge."""
@@ -46,7 +48,7 @@ class Scores:
 
     def totals(self, structure: Structure) -> np.ndarray:
         """The structure's weight, and the same less its charges."""
-        return self.own(list(enumerate(structure.parents))).sum(1)
+        return self.values(list(enumerate(structure.parents))).sum(1)
 
     def rescreen(self, parents: list[tuple[int, ...]], permitted: np.ndarray, max_parents: int) -> bool:
         """Replace half of the candidates by those that look best given `parents`, unless all fit already."""

@@ -54,8 +54,8 @@ def spanning_forest(weights: Tensor, threshold: float) -> Structure:
         by_weight = np.argsort(-best, kind="stable")[: (best > threshold).sum()]
         chosen = by_weight[np.unique(tree[nodes[by_weight]], return_index=True)[1]]
         for a, b in zip(nodes[chosen].tolist(), partners[chosen].tolist(), strict=True):
-            if (ours := find(a)) != (theirs := find(b)):  # equal weights could close a cycle
-                leader[ours] = theirs
+            if (root_a := find(a)) != (root_b := find(b)):  # equal weights could close a cycle
+                leader[root_a] = root_b
                 edges.append((a, b))
         tree = np.array(leader)
         while (tree != tree[tree]).any():
