@@ -16,7 +16,7 @@ from .tensors import whole_number
 
 
 class TreeDensityEstimator(DensityMixin, BaseEstimator):
-    """The parameters are those of `fit`. NaN marks a gap.
+    """The parameters are those of `fit`. NaN marks a missing cell.
 
     Attributes:
         density_: The fitted `TreeDensity`.

@@ -78,12 +78,12 @@ def test_gaussian_queries_match_dense_algebra(structure, has_context):
     x = with_gaps(torch.randn(5, len(structure)).double(), 0.5)
     conditional, scores = model(context).condition(x), model(context).log_prob(x)
     draws, expected = conditional.rsample((20_000,)), []
-    for row, gaps in enumerate(x.isnan()):
+    for row, missing in enumerate(x.isnan()):
         mean, covariance = dense(model(context[row] if has_context else None))
-        known, offset = covariance[~gaps][:, ~gaps], x[row, ~gaps] - mean[~gaps]
+        known, offset = covariance[~missing][:, ~missing], x[row, ~missing] - mean[~missing]
         expected.append(MultivariateNormal(0 * offset, known).log_prob(offset) if len(offset) else 0 * mean.sum())
-        gain = torch.linalg.solve(known, covariance[~gaps]).T
-        spread = covariance - gain @ covariance[~gaps]
+        gain = torch.linalg.solve(known, covariance[~missing]).T
+        spread = covariance - gain @ covariance[~missing]
         assert_close(conditional.mean[row], mean + gain @ offset)
         assert_close(conditional.mode[row], mean + gain @ offset)
         assert_close(conditional.variance[row], spread.diagonal())
@@ -189,7 +189,7 @@ def test_many_blocks_give_the_same_answers():
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
-def test_a_trace_serves_other_gaps_or_is_refused():
+def test_a_trace_serves_other_missing_cells_or_is_refused():
     first, second = torch.tensor([[[NAN, 1, 0], [1, 1, NAN]], [[0, NAN, 1], [NAN, NAN, 1]]]).double()
     for options in {"factor": "gaussian"}, {"discrete": range(3)}:
         f = shaken(td.TreeDensity(chain(3), **options), 0.5).requires_grad_(False)()

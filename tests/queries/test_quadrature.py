@@ -80,7 +80,7 @@ def test_a_wild_outlier_gets_a_score_of_the_right_size():
     assert_close(*(model().log_prob(x) for model in twins(chain(4), 0.9)), atol=0, rtol=0.2)
 
 
-def test_evidence_crosses_a_long_chain_of_gaps():
+def test_evidence_crosses_a_long_chain_of_missing_cells():
     exact, disguised = twins(chain(200), 0.995)
     x = torch.full((200,), NAN).double()
     x[-1] = 2
@@ -149,7 +149,7 @@ def test_mixed_trees_match_sums_over_a_grid(factor, contexts):
     assert (f.log_prob(f.condition(x).mode) >= joint.amax(0) - 1e-6).all()
 
 
-def test_scores_of_flows_with_gaps_have_true_gradients():
+def test_scores_of_flows_with_missing_cells_have_true_gradients():
     model = shaken(td.TreeDensity(chain(3)), 0.05)
 
     def score(last):
@@ -182,7 +182,7 @@ def test_networks_refuse_to_estimate_unless_allowed():
     ):
         with pytest.raises(ValueError, match="with_tolerance"):
             query(disguised())
-    leaf = torch.tensor([1, 0, NAN, NAN])  # nothing present lies below these gaps
+    leaf = torch.tensor([1, 0, NAN, NAN])  # nothing observed lies below these cells
     assert_close(disguised().log_prob(leaf), exact().log_prob(leaf))
 
 

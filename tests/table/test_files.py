@@ -94,7 +94,7 @@ def test_parquet_keeps_its_types(people, tmp_path):
     assert td.fit_table(tmp_path / "data.parquet", structure=[]).sample(3).dtypes.equals(people.dtypes)
 
 
-def test_na_is_a_gap_in_a_file_but_none_is_a_level(tmp_path):
+def test_na_is_a_missing_cell_in_a_file_but_none_is_a_level(tmp_path):
     (path := tmp_path / "data.csv").write_text("a,zip\n" + "None,007\nNA,010\nSome,007\n" * 5)
     model = td.fit_table(path)
     assert (list(model.query("a")), list(model.query("zip"))) == (["None", "Some"], ["007", "010"])

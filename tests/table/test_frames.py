@@ -22,7 +22,7 @@ def test_kinds_are_inferred_and_shown(table):
         frozenset(own) for own in [("height", "weight"), ("group", "spend")]
     }
     assert table.mutual_information().loc["group", "height"] == pytest.approx(0.63, abs=0.06)
-    assert "a spike at 0" in repr(table)
+    assert "a point mass at 0" in repr(table)
 
 
 def test_samples_look_like_the_data(table, people):
@@ -48,7 +48,7 @@ def test_scores_are_a_density_in_the_units_of_the_data():
     assert scores == pytest.approx(norm(x.mean(), x.std()).logpdf(x), abs=1e-3)
 
 
-def test_a_spike_and_the_rest_add_up_to_one():
+def test_an_atom_and_the_rest_add_up_to_one():
     random = np.random.default_rng(0)
     model = td.fit_table(pd.DataFrame({"x": random.exponential(2, 3000) * (random.random(3000) < 0.3)}), training=BRIEF)
     line = np.linspace(1e-4, 40, 20_000)
@@ -83,18 +83,18 @@ def test_queries_and_conditional_samples_agree_with_the_truth(table):
     assert table.error == 0
 
 
-def test_impute_fills_gaps_and_touches_nothing_else(table, people):
+def test_impute_fills_missing_cells_and_touches_nothing_else(table, people):
     whole = people.head(300).astype({"visits": "UInt8", "member": "boolean", "floor": "Int64"}).assign(note="kept")
     whole.index = [f"row {number // 2}" for number in range(300)]
-    gaps = np.random.default_rng(0).random(whole.shape) < 0.15
-    gaps[:, -1] = False
-    gappy = whole.mask(gaps)
-    best, draws = table.impute(gappy), table.impute(gappy, draws=2)
-    assert gappy.isna().to_numpy().sum() == gaps.sum()
+    missing = np.random.default_rng(0).random(whole.shape) < 0.15
+    missing[:, -1] = False
+    incomplete = whole.mask(missing)
+    best, draws = table.impute(incomplete), table.impute(incomplete, draws=2)
+    assert incomplete.isna().to_numpy().sum() == missing.sum()
     for filled in best, *draws:
         assert filled.notna().all(axis=None)
-        pd.testing.assert_frame_equal(filled.mask(gaps), gappy)
-    assert (best.weight - whole.weight)[gaps[:, 2]].abs().mean() < 2.6
+        pd.testing.assert_frame_equal(filled.mask(missing), incomplete)
+    assert (best.weight - whole.weight)[missing[:, 2]].abs().mean() < 2.6
     assert not draws[0].equals(draws[1])
 
 
@@ -205,7 +205,7 @@ def test_a_network_reports_its_monte_carlo_error(people):
     ("data", "options", "message"),
     [
         (pd.DataFrame({"a": [1.5, 2.5, math.inf]}), {}, 'column "a" holds inf in row 2'),
-        (pd.DataFrame({"a": [1, 2], "b": [None, None]}), {}, 'column "b" is all gaps'),
+        (pd.DataFrame({"a": [1, 2], "b": [None, None]}), {}, 'column "b" has only missing cells'),
         (pd.DataFrame({"a": []}), {}, "no rows"),
         (pd.DataFrame([[1, 2]], columns=["a", "a"]), {}, "more than one column"),
         (pa.table({"a": [1, 2]}), {"categorical": ["b"]}, 'categorical names "b"'),

@@ -146,8 +146,8 @@ class ConditionedDistribution(Copyable, dist.TorchDistribution):
         if node >= len(schema):
             raise ValueError(f"variable {node} is out of range for {len(schema)} variables")
         if levels := schema.levels[node]:
-            own = self.query.probabilities(node)[0] if len(schema.continuous) else self._probabilities[node]
-            return Categorical(own[:levels].T.reshape(*self.batch_shape, levels), validate_args=False)
+            probabilities = self.query.probabilities(node)[0] if len(schema.continuous) else self._probabilities[node]
+            return Categorical(probabilities[:levels].T.reshape(*self.batch_shape, levels), validate_args=False)
         if model.is_linear:
             tiny = torch.finfo(model.loc.dtype).tiny  # a given cell has no spread
             return Normal(self.mean[..., node], self.variance[..., node].clamp(min=tiny).sqrt())

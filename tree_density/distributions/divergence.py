@@ -37,8 +37,8 @@ def relative_entropy(g: Any, f: Any, *, num_samples: int | None = None, return_e
     g, f = _matched(g, f)
     exact = _exact_cross_entropy(g, f)
     if exact is not None:
-        own = exact_entropy(g.factorisation, g.context) if isinstance(g, TreeDistribution) else g.entropy()
-        exact = _in_dtype(exact - own, g, f)  # type: ignore[operator]
+        entropy = exact_entropy(g.factorisation, g.context) if isinstance(g, TreeDistribution) else g.entropy()
+        exact = _in_dtype(exact - entropy, g, f)  # type: ignore[operator]
     return settle(exact, g, lambda x: g.log_prob(x) - _log_density(f, x), num_samples, return_error)
 
 
@@ -88,8 +88,8 @@ def _matched(g: Any, f: Any) -> tuple[Distribution, Distribution]:
         raise ValueError(
             f"the batch shapes {tuple(g.batch_shape)} of g and {tuple(f.batch_shape)} of f do not match"
         ) from None
-    ours, theirs = levels_of(g), levels_of(f)
-    for node, (a, b) in enumerate(zip(ours or (), theirs or (), strict=False)):
+    g_levels, f_levels = levels_of(g), levels_of(f)
+    for node, (a, b) in enumerate(zip(g_levels or (), f_levels or (), strict=False)):
         if a != b and (0 in (a, b) or -1 not in (a, b)):
             a, b = ("is continuous" if not n else "is discrete" if n < 0 else f"has {n} levels" for n in (a, b))
             raise ValueError(f"variable {node} {a} in g, but {b} in f")
@@ -117,18 +117,18 @@ def _exact_cross_entropy(g: Distribution, f: Distribution) -> Tensor | None:
             return equations.cross_entropy_from(form)
         if holds_only_tables(f.factorisation) and isinstance(form := exact_form(g), TableForm):
             return form.cross_entropy_to(f.factorisation)
-    elif (theirs := GaussianForm.of(f)) and isinstance(form := exact_form(g), GaussianForm):
-        return form.cross_entropy(theirs)
+    elif (f_form := GaussianForm.of(f)) and isinstance(form := exact_form(g), GaussianForm):
+        return form.cross_entropy(f_form)
     joint = joint_table(g.factorisation) if isinstance(g, TreeDistribution) else g
     return _enumerated(joint, f) if isinstance(joint, JointTable) else None
 
 
 def _enumerated(g: JointTable, f: Distribution) -> Tensor:
-    parts = []
+    terms = []
     for rows, probabilities in g.chunks(f.batch_shape.numel()):
         scores = _log_density(f, rows.to(g.dtype).view(len(rows), *(1,) * len(f.batch_shape), -1))
-        parts.append(expected_surprise(probabilities, scores.double().movedim(0, -1), dim=-1))
-    return torch.stack(parts).sum(0)
+        terms.append(expected_surprise(probabilities, scores.double().movedim(0, -1), dim=-1))
+    return torch.stack(terms).sum(0)
 
 
 def _log_density(f: Distribution, x: Tensor) -> Tensor:

@@ -30,8 +30,8 @@ class Marginal(Copyable, dist.TorchDistribution):
 
     def log_prob(self, value: Any) -> Tensor:
         value = self._tensor(value)
-        is_ours = torch.arange(len(self.like), device=value.device) == self.node
-        return self._log_prob(torch.where(is_ours, value[..., None], torch.nan))
+        is_node = torch.arange(len(self.like), device=value.device) == self.node
+        return self._log_prob(torch.where(is_node, value[..., None], torch.nan))
 
     @cached_property
     def _atoms(self) -> tuple[Tensor, Tensor]:

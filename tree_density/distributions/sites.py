@@ -48,12 +48,12 @@ class _Conditional(Copyable, dist.TorchDistribution):
         self.factor, self.inputs, self.codes = term.factor, inputs, codes
         self.loc, self.scale, self.constant = model.loc[node], model.scale[node], model.constant[node]
         self.levels = model.layout.schema.levels[node]
-        super().__init__(torch.broadcast_shapes(*(part.shape for part in inputs + codes)), validate_args=False)
+        super().__init__(torch.broadcast_shapes(*(parent.shape for parent in inputs + codes)), validate_args=False)
 
     def _given(self, shape: torch.Size) -> Given:
-        def stack(parts: list[Tensor]) -> Tensor:
+        def stack(parents: list[Tensor]) -> Tensor:
             empty = self.loc.new_empty(0, math.prod(shape))
-            return torch.cat([empty, *(part.expand(shape).reshape(1, -1) for part in parts)])[None]
+            return torch.cat([empty, *(parent.expand(shape).reshape(1, -1) for parent in parents)])[None]
 
         return Given(stack(self.inputs), stack(self.codes))
 

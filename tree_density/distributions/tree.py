@@ -67,7 +67,7 @@ class TreeDistribution(Copyable, dist.TorchDistribution):
         return new
 
     def rows(self, x: Any) -> tuple[Tensor, bool]:
-        """`x` as a checked tensor of rows, and whether it has gaps."""
+        """`x` as a checked tensor of rows, and whether any cell is missing."""
         model = self.factorisation
         if hasattr(x, "columns"):
             raise TypeError("x must be a tensor or an array; for a data frame, use the model from td.fit_table")
@@ -88,7 +88,7 @@ class TreeDistribution(Copyable, dist.TorchDistribution):
     def log_prob(self, value: Any) -> Tensor:
         """The log-density of each row of `value`. Its NaN cells are summed or integrated out."""
         if is_sparse(value) and not self.batch_shape:
-            return torch.cat([self.log_prob(part) for part in dense_parts(value)])
+            return torch.cat([self.log_prob(chunk) for chunk in dense_parts(value)])
         value, has_missing = self.rows(value)
         if has_missing:
             with ignore_jit_warnings():
@@ -104,7 +104,7 @@ class TreeDistribution(Copyable, dist.TorchDistribution):
         return ConditionedDistribution(self, self.rows(x)[0]).checked()
 
     def component_probabilities(self, x: Any) -> Tensor:
-        """(..., components): each row's posterior over a mixture's components. The rows may have gaps."""
+        """(..., components): each row's posterior over a mixture's components. The rows may have missing cells."""
         model, (x, has_missing) = self.factorisation, self.rows(x)
         if has_missing or model.log_weights is None:
             query = self.condition(x).query
@@ -112,12 +112,12 @@ class TreeDistribution(Copyable, dist.TorchDistribution):
             return joint.T.softmax(1).view(*query.shape, len(joint))
         shape, rows, context = flatten(x, self.context)
 
-        def posterior(own: Tensor, features: Tensor | None) -> Tensor:
-            return model.log_joint(model.columns(own), model.context_columns(features)).T.softmax(1)
+        def posterior(chunk_rows: Tensor, features: Tensor | None) -> Tensor:
+            return model.log_joint(model.columns(chunk_rows), model.context_columns(features)).T.softmax(1)
 
         chunks = model.chunks(rows, context)
-        parts = [recomputed(posterior, *chunk, if_=len(chunks) > 4) for chunk in chunks]
-        return torch.cat(parts).view(*shape, model.layout.components)
+        posteriors = [recomputed(posterior, *chunk, if_=len(chunks) > 4) for chunk in chunks]
+        return torch.cat(posteriors).view(*shape, model.layout.components)
 
     def component(self, number: Any) -> "TreeDistribution":
         """A mixture's component as a distribution of its own. A tensor of numbers gives a batch."""

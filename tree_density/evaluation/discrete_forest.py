@@ -15,7 +15,7 @@ class DiscreteForest:
     def __init__(self, model: Factorisation) -> None:
         self.model = model
         self.size = max(model.layout.schema.levels)
-        self.parent, self.depth = (index(part, model.loc.device) for part in model.layout.forest)
+        self.parent, self.depth = (index(array, model.loc.device) for array in model.layout.forest)
         self.counts = index(model.layout.schema.array, model.loc.device)
         self.codes = torch.arange(self.size, dtype=model.loc.dtype, device=model.loc.device)
 
@@ -24,12 +24,12 @@ class DiscreteForest:
         size, copies = self.size, 1 if contexts is None else contexts.shape[1]
         context = None if contexts is None else contexts.repeat_interleave(size * size, 1)
         last = torch.cat([self.counts - 1, self.counts.new_zeros(1)])[:, None]
-        own, above = (
+        child, above = (
             codes.minimum(last).repeat(1, copies)
             for codes in (self.codes.repeat(size), self.codes.repeat_interleave(size))
         )
         terms = self.model.terms
-        tables = torch.cat([term.factor.log_prob(own[term.nodes], term.given(above, context)) for term in terms])
+        tables = torch.cat([term.factor.log_prob(child[term.nodes], term.given(above, context)) for term in terms])
         return tables[self.model.position].view(-1, copies, size, size)
 
     def given(self, values: Tensor, contexts: Tensor | None) -> StateForest:
@@ -38,7 +38,7 @@ class DiscreteForest:
         copies = tables.shape[1]
         values = values.detach().view(len(self.parent), copies, 1, -1)
         codes = self.codes[:, None]
-        # The distance to a gap is NaN, which leaves every level open.
+        # The distance to a missing cell is NaN, which leaves every level open.
         unary = (values - codes).abs_().nan_to_num_(0).clamp_(max=1).mul_(IMPOSSIBLE)
         padding = (codes >= self.counts[:, None, None, None]) * IMPOSSIBLE
         unary = unary + (padding + tables[:, :, 0, :, None] * (self.depth == 0)[:, None, None, None])

@@ -50,12 +50,14 @@ class Term(NamedTuple):
         """A copy of some of the nodes, which may repeat."""
         tensors = {name: tensor.index_select(0, places) for name, tensor in self.factor.tensors().items()}
         if dtype is not None:
-            tensors = {name: own.to(dtype) if own.is_floating_point() else own for name, own in tensors.items()}
+            tensors = {
+                name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in tensors.items()
+            }
         return Term(self.factor.view(tensors), self.nodes[places], self.parents[places], *self[3:])
 
     def split(self, sizes: list[int]) -> list["Term"]:
-        parts = self.factor.split(sizes), self.nodes.split(sizes), self.parents.split(sizes)
-        return [Term(*part, *self[3:]) for part in zip(*parts, strict=True)]
+        pieces = self.factor.split(sizes), self.nodes.split(sizes), self.parents.split(sizes)
+        return [Term(*piece, *self[3:]) for piece in zip(*pieces, strict=True)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,13 +95,15 @@ class Factorisation:
 
     def terms_of(self, nodes: np.ndarray) -> list[Term]:
         """The terms, cut down to `nodes`."""
-        group, place = (part[nodes] for part in self.layout.homes)
-        return [self.terms[own].select(index(place[group == own], self.loc.device)) for own in np.unique(group)]
+        group, place = (array[nodes] for array in self.layout.homes)
+        return [
+            self.terms[number].select(index(place[group == number], self.loc.device)) for number in np.unique(group)
+        ]
 
     def node_terms(self) -> dict[int, Term]:
         """A term for each single node."""
-        parts = zip(self.terms, self.layout.groups, strict=True)
-        pairs = (zip(nodes.tolist(), term.split([1] * len(nodes)), strict=True) for term, nodes in parts)
+        groups = zip(self.terms, self.layout.groups, strict=True)
+        pairs = (zip(nodes.tolist(), term.split([1] * len(nodes)), strict=True) for term, nodes in groups)
         return dict(itertools.chain.from_iterable(pairs))
 
     def columns(self, x: Tensor) -> Tensor:
@@ -137,8 +141,8 @@ class Factorisation:
         return per_chunk(cost, self.loc.device, max(cells, 4 * parameters), least=64)
 
     def chunks(self, x: Tensor, context: Tensor | None) -> list[tuple[Tensor, Tensor | None]]:
-        parts = x.split(step := self.chunk_rows())
-        return list(zip(parts, [None] * len(parts) if context is None else context.split(step), strict=True))
+        row_chunks = x.split(step := self.chunk_rows())
+        return list(zip(row_chunks, [None] * len(row_chunks) if context is None else context.split(step), strict=True))
 
     def log_prob(self, x: Tensor, context: Tensor | None) -> Tensor:
         """The log-density of each row of a matrix."""
@@ -154,8 +158,8 @@ class Factorisation:
         chunks = self.chunks(x, context)
         if is_large and not torch.is_grad_enabled():  # a small result kept between large blocks would pin their memory
             scores = self.loc.new_empty(len(x))
-            for part, chunk in zip(scores.split(self.chunk_rows()), chunks, strict=True):
-                part.copy_(score(*chunk))
+            for output, chunk in zip(scores.split(self.chunk_rows()), chunks, strict=True):
+                output.copy_(score(*chunk))
         else:
             scores = torch.cat([recomputed(score, *chunk, if_=is_large) for chunk in chunks])
         return scores - self.scale[: len(self)].log().sum()
@@ -163,14 +167,14 @@ class Factorisation:
     def log_joint(self, columns: Tensor, context: Tensor | None) -> Tensor:
         """(components, rows): the log-density of each component together with each standardised row."""
         assert self.log_weights is not None
-        total, parts = self.log_weights[:, None], []
+        total, joints = self.log_weights[:, None], []
         context = columns[-1:] if context is None else pad(context, (0, 0, 0, 1))
         if not columns.shape[1]:
             return total[:, :0]
         for data in zip(columns.split(step := self.chunk_rows(), 1), context.split(step, 1), strict=True):
             scores = (term.factor.log_prob_by_component(*term.read(*data), len(total)) for term in self.terms)
-            parts.append(sum(scores, total))
-        return torch.cat(parts, 1)
+            joints.append(sum(scores, total))
+        return torch.cat(joints, 1)
 
     def with_component(self, context: Tensor | None, labels: Tensor) -> Tensor:
         """Context columns, followed by the (rows,) components."""
@@ -184,8 +188,10 @@ class Factorisation:
     def node_log_probs(self, columns: Tensor, context: Tensor | None) -> Tensor:
         """(variables, rows): each standardised cell's log-density given its parents."""
         position = self.position
-        parts = columns.split(step := self.chunk_rows(), 1)
-        chunks = zip(parts, [None] * len(parts) if context is None else context.split(step, 1), strict=True)
+        column_chunks = columns.split(step := self.chunk_rows(), 1)
+        chunks = zip(
+            column_chunks, [None] * len(column_chunks) if context is None else context.split(step, 1), strict=True
+        )
         scores = [torch.cat([term.factor.log_prob(*term.read(*data)) for term in self.terms]) for data in chunks]
         return torch.cat(scores, 1).index_select(0, position)
 

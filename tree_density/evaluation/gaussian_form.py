@@ -48,8 +48,8 @@ class GaussianForm(NamedTuple):
         padded = pad(self.factor, (0, 0, 0, 1))
         diagonal = pad(self.diagonal, (0, 1), value=1.0)[..., members].diag_embed()
         step = per_chunk(members.shape[1] * padded[..., 0, :].numel(), members.device, 1 << 22)
-        parts = [(rows := padded[..., members[span], :]) @ rows.mT for span in spans(len(members), step)]
-        return torch.cat(parts, -3) + diagonal
+        products = [(rows := padded[..., members[span], :]) @ rows.mT for span in spans(len(members), step)]
+        return torch.cat(products, -3) + diagonal
 
     def cross_entropy(self, other: "GaussianForm") -> Tensor:
         offset = (self.mean - other.mean)[..., None]
@@ -80,7 +80,7 @@ class Equations(NamedTuple):
         size, batch = len(model), () if context is None else context.shape[:-1]
         features = model.context_columns(None if context is None else context.reshape(-1, context.shape[-1]))
         parents, slopes, loc, scale = cls.standardised(model, features)
-        centre, unit = (pad(part[:size].double(), (0, 1), value=1.0) for part in (model.loc, model.scale))
+        centre, unit = (pad(tensor[:size].double(), (0, 1), value=1.0) for tensor in (model.loc, model.scale))
         slopes = slopes * unit[:size, None] / unit[parents]
         offset = centre[:size] - (slopes * centre[parents]).sum(1) + unit[:size] * loc
         return cls(parents, slopes, offset.view(*batch, size), (unit[:size] * scale).view(*batch, size))
@@ -91,17 +91,17 @@ class Equations(NamedTuple):
         size = len(model)
         zeros = model.loc.new_zeros(size + 1, 1 if features is None else features.shape[1])
         slots = max(term.slots for term in model.terms)
-        parts = []
+        equations = []
         for term in model.terms:
             assert isinstance(term.factor, LinearGaussian)
             loc, log_scale = term.factor.loc_and_log_scale(term.given(zeros, features))
             weight = term.factor.loc.weight
             slopes = loc[:, :0] if weight is None else weight[:, 0, : term.slots] * (term.parents < size)
             spare = 0, slots - term.slots
-            parts.append((pad(term.parents, spare, value=size), pad(slopes, spare), loc, log_scale.expand_as(loc)))
+            equations.append((pad(term.parents, spare, value=size), pad(slopes, spare), loc, log_scale.expand_as(loc)))
         position = model.position
-        parents, *rest = (torch.cat(part)[position] for part in zip(*parts, strict=True))
-        slopes, loc, log_scale = (part.double() for part in rest)
+        parents, *rest = (torch.cat(field)[position] for field in zip(*equations, strict=True))
+        slopes, loc, log_scale = (field.double() for field in rest)
         return cls(parents, slopes, loc.T.contiguous(), log_scale.T.exp().contiguous())
 
     def entropy(self) -> Tensor:

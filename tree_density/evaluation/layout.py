@@ -57,7 +57,7 @@ class Layout:
     @cached_property
     def forest(self) -> tuple[np.ndarray, np.ndarray]:
         """Each node's only parent, or itself if it has none, and its depth."""
-        parent = [own[0] if own else node for node, own in enumerate(self.structure.parents)]
+        parent = [parents[0] if parents else node for node, parents in enumerate(self.structure.parents)]
         return np.array(parent), np.array(self.structure.depths)
 
     @cached_property
@@ -102,13 +102,16 @@ class Layout:
         # Number each (level, source level) pair, and lay each level's sources end to end.
         base = len(widths)
         pairs = [
-            depth[nodes, None] * base + depth[own] + 1 for nodes, own in zip(self.groups, self.parents, strict=True)
+            depth[nodes, None] * base + depth[parents] + 1
+            for nodes, parents in zip(self.groups, self.parents, strict=True)
         ]
         needed = np.unique(np.concatenate([np.arange(base - 1) * base, *(pair.ravel() for pair in pairs)]))
         level, source = np.divmod(needed, base)
         start = np.cumsum(widths[source]) - widths[source]
         start -= start[source == 0][level]
-        links = [start[needed.searchsorted(pair)] + place[own] for pair, own in zip(pairs, self.parents, strict=True)]
+        links = [
+            start[needed.searchsorted(pair)] + place[parents] for pair, parents in zip(pairs, self.parents, strict=True)
+        ]
 
         levels = [Level([], []) for _ in range(base - 1)]
         for reader, read in zip(level[source > 0].tolist(), source[source > 0].tolist(), strict=True):

@@ -30,17 +30,17 @@ def draw(model: Factorisation, count: int, context: Tensor | None, noise: Tensor
         labels = model.draw_components(count)[:, None]
         context, model = labels if context is None else torch.cat([context, labels], 1), model.labelled
     sweep, step = _choose_sweep(model, count)
-    parts = spans(count, step)
-    noises = [None] * len(parts) if noise is None else noise.T.split(step, 1)
-    contexts = [None] * len(parts) if context is None else context.split(step)
+    row_spans = spans(count, step)
+    noises = [None] * len(row_spans) if noise is None else noise.T.split(step, 1)
+    contexts = [None] * len(row_spans) if context is None else context.split(step)
     chunks = (
-        model.rows(sweep(span.stop - span.start, own_noise, model.context_columns(own_context)))
-        for span, own_noise, own_context in zip(parts, noises, contexts, strict=True)
+        model.rows(sweep(span.stop - span.start, chunk_noise, model.context_columns(chunk_context)))
+        for span, chunk_noise, chunk_context in zip(row_spans, noises, contexts, strict=True)
     )
     if torch.is_grad_enabled():
         return torch.cat(list(chunks)).contiguous()
     result = model.loc.new_empty(count, len(model))
-    for span, chunk in zip(parts, chunks, strict=True):
+    for span, chunk in zip(row_spans, chunks, strict=True):
         result[span] = chunk
     return result
 
@@ -62,17 +62,17 @@ def _choose_sweep(model: Factorisation, count: int) -> tuple[Sweep, int]:
 @torch.no_grad()
 def _drawn_where_missing(model: Factorisation, values: Tensor, context: Tensor | None) -> Tensor:
     sweep = _by_level(model, values.isnan().any(1).cpu().numpy())
-    parts = [
+    chunks = [
         sweep(span.stop - span.start, None, None if context is None else context[:, span], values[:, span])
         for span in spans(values.shape[1], _level_rows(model))
     ]
-    return torch.cat(parts, 1)
+    return torch.cat(chunks, 1)
 
 
 def complete(model: Factorisation, values: Tensor, context: Tensor | None) -> Tensor:
     """Standardised (variables, rows) `values`, with each NaN drawn given its parents alone."""
-    gaps = values.isnan()
-    return torch.where(gaps, _drawn_where_missing(model, values, context), values) if gaps.any() else values
+    missing = values.isnan()
+    return torch.where(missing, _drawn_where_missing(model, values, context), values) if missing.any() else values
 
 
 def _level_rows(model: Factorisation) -> int:
@@ -107,8 +107,10 @@ def _by_level(model: Factorisation, has_missing: np.ndarray | None = None) -> Ca
             for term in terms:
                 factor, given = term.factor, term.given(known, context)
                 if fixed is not None:
-                    own = fixed[term.nodes]
-                    drawn[-1].append(torch.where(own.isnan(), factor.sample(given), own) if next(opens) else own)
+                    observed = fixed[term.nodes]
+                    drawn[-1].append(
+                        torch.where(observed.isnan(), factor.sample(given), observed) if next(opens) else observed
+                    )
                 else:
                     drawn[-1].append(factor.sample(given) if noises is None else factor.from_noise(next(noises), given))
         return torch.cat([block for blocks in drawn for block in blocks]).index_select(0, position)

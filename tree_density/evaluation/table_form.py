@@ -45,8 +45,8 @@ class TableForm:
             yield term.factor, tables.view(-1, rows, size)
 
     def cross_entropy_to(self, model: Factorisation) -> Tensor:
-        parts = [expected_surprise(tables, factor.exact_log_tables) for factor, tables in self.family_tables(model)]
-        return torch.stack(parts).sum()
+        terms = [expected_surprise(tables, factor.exact_log_tables) for factor, tables in self.family_tables(model)]
+        return torch.stack(terms).sum()
 
 
 def expected_surprise(probabilities: Tensor, log_densities: Tensor, dim: int | None = None) -> Tensor:
@@ -96,8 +96,8 @@ class JointTable(dist.TorchDistribution, TableForm):
         """Every possible row, with its probability."""
         flat = self.table.flatten()
         step = per_chunk(max(cost, self.table.ndim), self.device, 1 << 21)
-        for span, part in zip(spans(len(flat), step), flat.split(step), strict=True):
-            yield self.rows(torch.arange(span.start, span.stop, device=self.device)), part
+        for span, probabilities in zip(spans(len(flat), step), flat.split(step), strict=True):
+            yield self.rows(torch.arange(span.start, span.stop, device=self.device)), probabilities
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         cumulative = self.table.detach().flatten().cumsum(0)
@@ -156,8 +156,10 @@ class ForestForm(TableForm):
         nodes = self.forest.node_marginals()
         values = [nodes[a[lone], i[lone]], nodes[a[edge], i[edge]] * tables[b[edge], i[edge], j[edge]]]
         for span in spans(len(rest), per_chunk(tables[:, 0].numel(), self.device, 1 << 23)):
-            observed, own = (index(part[rest[span]].T, self.device) for part in (variables, codes))
-            evidence = tables.new_full((size + 1, own.shape[1]), math.nan).scatter_(0, observed, own.double())
+            observed, observed_codes = (index(array[rest[span]].T, self.device) for array in (variables, codes))
+            evidence = tables.new_full((size + 1, observed_codes.shape[1]), math.nan).scatter_(
+                0, observed, observed_codes.double()
+            )
             values.append(self.potentials.given(evidence[:size], None).log_terms().view(size, -1).sum(0).exp())
         return torch.cat(values)[index(np.concatenate([lone, edge, rest]).argsort(), self.device)]
 

@@ -163,11 +163,11 @@ class AutoTree(AutoContinuous):
 
     def _split(self, latent: Tensor) -> list[Tensor]:
         """Batch axes from outer plates, such as that of the particles, already leave room for the model's."""
-        parts = latent.split([site.shape.numel() for site in self._sites], -1) if len(self._sites) > 1 else [latent]
+        segments = latent.split([site.shape.numel() for site in self._sites], -1) if len(self._sites) > 1 else [latent]
         batch, shaped = latent.shape[:-1], []
-        for site, part in zip(self._sites, parts, strict=True):
+        for site, segment in zip(self._sites, segments, strict=True):
             plate_dims = len(site.value_shape) - site.event_dim
-            shaped.append(part.reshape(batch[: max(0, len(batch) - plate_dims)] + site.shape))
+            shaped.append(segment.reshape(batch[: max(0, len(batch) - plate_dims)] + site.shape))
         return shaped
 
     def get_posterior(self, *args: Any, **kwargs: Any) -> Posterior:
@@ -211,8 +211,8 @@ class AutoTree(AutoContinuous):
         if pairs >= 2 * frame.size:  # with exact second moments, a Gaussian's standard deviations are exact
             root = torch.linalg.cholesky(noise.T @ noise / pairs, upper=True)
             noise = torch.linalg.solve_triangular(root, noise, upper=True, left=False)
-        parts = noise.split(per_chunk(cost, raw.device))
-        return torch.cat([frame.draw(raw, torch.cat([part, -part])).value.T for part in parts], 1)
+        chunks = noise.split(per_chunk(cost, raw.device))
+        return torch.cat([frame.draw(raw, torch.cat([chunk, -chunk])).value.T for chunk in chunks], 1)
 
     def _loc_scale(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """The marginal means and standard deviations of the unconstrained latents."""
@@ -225,7 +225,10 @@ class AutoTree(AutoContinuous):
         levels = torch.as_tensor(quantiles, dtype=draws.dtype, device=draws.device)
         blocks = draws.split(per_chunk(draws.shape[1], draws.device, 1 << 22))
         rows = [self._split(row) for row in torch.cat([block.quantile(levels, 1) for block in blocks], 1)]
-        return {site.name: site.transform(torch.stack(parts)) for site, *parts in zip(self._sites, *rows, strict=True)}
+        return {
+            site.name: site.transform(torch.stack(by_quantile))
+            for site, *by_quantile in zip(self._sites, *rows, strict=True)
+        }
 
     def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Each site's marginal medians, estimated from draws."""

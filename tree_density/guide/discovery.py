@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import minimum_spanning_tree
 from torch import Tensor
 
 from ..randomness import generator
@@ -28,16 +30,20 @@ class Skeleton(NamedTuple):
     @classmethod
     def of(cls, structure: Structure) -> "Skeleton":
         """The same graph: its hubs are the leading nodes that are parents of all the later ones."""
-        children = np.bincount([parent for own in structure.parents for parent in own], minlength=len(structure))
+        children = np.bincount(
+            [parent for parents in structure.parents for parent in parents], minlength=len(structure)
+        )
         order = np.array(structure.order)
         hubs = order[np.cumprod(children[order] == np.arange(len(order))[::-1]) > 0]
         known = set(hubs.tolist())
-        return cls(hubs, Structure([tuple(p for p in own if p not in known) for own in structure.parents]))
+        return cls(hubs, Structure([tuple(p for p in parents if p not in known) for parents in structure.parents]))
 
     def structure(self, names: list[str]) -> Structure:
         hubs = self.hubs.tolist()
         earlier = {hub: hubs[:place] for place, hub in enumerate(hubs)}
-        parents = [tuple(sorted((*earlier.get(node, hubs), *own))) for node, own in enumerate(self.arrows.parents)]
+        parents = [
+            tuple(sorted((*earlier.get(node, hubs), *arrows))) for node, arrows in enumerate(self.arrows.parents)
+        ]
         return Structure(parents, names)
 
 
@@ -72,7 +78,7 @@ def discover(curvature: Curvature, precedence: np.ndarray, is_rough: bool) -> Sk
         a, b, weights = a[kept], b[kept], weights[kept]
         tree = _heaviest_forest(a, b, weights, size)
         left = np.where(np.isin(a * size + b, tree[:, 0] * size + tree[:, 1]), 0, weights)
-        load, degree = (np.bincount(a, own, size) + np.bincount(b, own, size) for own in (left, weights))
+        load, degree = (np.bincount(a, strength, size) + np.bincount(b, strength, size) for strength in (left, weights))
         # A hub costs two parameters for every latent, so it must account for enough of what is left out.
         # Among those that do, one with many strong links is the likelier cause.
         load = load * (load > 1e-4 * size) * degree**0.5
@@ -86,27 +92,24 @@ def discover(curvature: Curvature, precedence: np.ndarray, is_rough: bool) -> Sk
 
 def _heaviest_forest(a: np.ndarray, b: np.ndarray, weights: np.ndarray, size: int) -> np.ndarray:
     """(edges, 2), with the smaller end first."""
-    from scipy.sparse import csr_array
-    from scipy.sparse.csgraph import minimum_spanning_tree
-
     graph = csr_array((-weights, (a.astype(np.int32), b.astype(np.int32))), shape=(size, size))
     return np.sort(np.column_stack(minimum_spanning_tree(graph).nonzero()), 1).astype(np.int64)
 
 
-def _on_host(parts: list[tuple[Tensor, Tensor, Tensor]]) -> tuple[np.ndarray, ...]:
-    return tuple(torch.cat(part).cpu().numpy() for part in zip(*parts, strict=True))
+def _on_host(entries: list[tuple[Tensor, Tensor, Tensor]]) -> tuple[np.ndarray, ...]:
+    return tuple(torch.cat(field).cpu().numpy() for field in zip(*entries, strict=True))
 
 
 def _largest_entries(curvature: Curvature) -> tuple[np.ndarray, ...]:
     """The rows, columns and values of the diagonal, and of each column's largest other entries."""
-    unit, parts = curvature.unit, []
+    unit, entries = curvature.unit, []
     everything = torch.arange(len(unit), device=unit.device)
     for span in spans(len(unit), 128):
-        own = everything[:, None] == everything[span]
-        block = curvature @ own.to(unit)
-        rows = (block * unit[:, None]).abs().masked_fill(own, torch.inf).topk(_NEIGHBOURS, 0).indices
-        parts.append((rows.flatten(), everything[span].repeat(_NEIGHBOURS), block.gather(0, rows).flatten()))
-    return _on_host(parts)
+        is_diagonal = everything[:, None] == everything[span]
+        block = curvature @ is_diagonal.to(unit)
+        rows = (block * unit[:, None]).abs().masked_fill(is_diagonal, torch.inf).topk(_NEIGHBOURS, 0).indices
+        entries.append((rows.flatten(), everything[span].repeat(_NEIGHBOURS), block.gather(0, rows).flatten()))
+    return _on_host(entries)
 
 
 def _dense_rows(curvature: Curvature, budget: int) -> np.ndarray:
@@ -125,7 +128,7 @@ def _sparse_entries(curvature: Curvature, hubs: np.ndarray) -> tuple[np.ndarray,
     Where a row has one neighbour in the bucket, the ratio of the first two products is that
     neighbour's place, and the third confirms it.
     """
-    unit, parts = curvature.unit, []
+    unit, entries = curvature.unit, []
     others = index(np.setdiff1d(np.arange(len(unit)), hubs), unit.device)
     for _ in range(_DEALS):
         for members in others[torch.randperm(len(others), device=unit.device, generator=generator(unit.device))].chunk(
@@ -141,8 +144,8 @@ def _sparse_entries(curvature: Curvature, hubs: np.ndarray) -> tuple[np.ndarray,
             place = ratio.round().clamp(0, len(members) - 1).long()
             is_alone = ((ratio - place).abs() < 0.2) & ((marked[rows] / plain[rows] - marks[place, 2]).abs() < 1e-3)
             rows, columns = rows[is_alone], members[place[is_alone]]
-            parts.append((rows, columns, plain[rows] / unit[columns]))
-    a, b, values = _on_host(parts)
+            entries.append((rows, columns, plain[rows] / unit[columns]))
+    a, b, values = _on_host(entries)
     pairs = np.minimum(a, b) * len(unit) + np.maximum(a, b)
     _, first, sightings = np.unique(pairs, return_index=True, return_counts=True)
     kept = first[(sightings > 1) | (a == b)[first]]  # a collision can pass the check, but not twice

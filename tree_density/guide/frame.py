@@ -36,8 +36,8 @@ def pack(q: Gaussian) -> Tensor:
     effects = q.response @ q.root
     spread = (q.sweep(q.slope.square(), q.scale.square()) + effects.square().sum(1, keepdim=True)).sqrt()
     whole = [np.array([len(q.loc), len(q.hubs), slots]), q.skeleton.hubs, rest, parents.ravel(), q.depth]
-    parts = [q.loc, q.root, q.scale, q.slope, spread, (effects - q.slope * effects[q.parent]).T]
-    return torch.cat([q.loc.new_tensor(np.concatenate(whole)), *(part.flatten() for part in parts)])
+    tensors = [q.loc, q.root, q.scale, q.slope, spread, (effects - q.slope * effects[q.parent]).T]
+    return torch.cat([q.loc.new_tensor(np.concatenate(whole)), *(tensor.flatten() for tensor in tensors)])
 
 
 class Draw(NamedTuple):
@@ -91,31 +91,31 @@ class Frame:
     def skeleton(self) -> Skeleton:
         order = self.order.tolist()
         arrows: list[tuple[int, ...]] = [()] * self.size
-        for node, own in enumerate(self.parents.tolist()):
-            arrows[order[self.hubs + node]] = tuple(order[self.hubs + parent] for parent in own if parent != node)
+        for node, parents in enumerate(self.parents.tolist()):
+            arrows[order[self.hubs + node]] = tuple(order[self.hubs + parent] for parent in parents if parent != node)
         return Skeleton(np.array(order[: self.hubs], dtype=np.int64), Structure(arrows))
 
     def draw(self, raw: Tensor, noise: Tensor, with_score: bool = False) -> Draw:
         """`noise` is in the frame's own order: the hubs, and then the rest."""
-        parts = raw.split(self.sizes)
+        segments = raw.split(self.sizes)
         if self.factor is None:
             shaped, log_density = noise, noise_log_prob(noise)
         else:
-            factor, given = self._factor(parts), self._given(noise)
+            factor, given = self._factor(segments), self._given(noise)
             shaped = factor.from_noise(noise.T, given).T
             log_density, with_score = factor.log_prob(shaped.T, given).sum(0), False
         values, score, hubs = [], None, shaped[:, :0]
         if self.hubs:
-            shift, stretch = self._hub_corrections(parts, shaped[:, : self.hubs])
+            shift, stretch = self._hub_corrections(segments, shaped[:, : self.hubs])
             hubs = torch.addcmul(shift, growth := stretch.exp(), shaped[:, : self.hubs])
             values.append(hubs @ self.root.T)
             log_density = log_density - stretch.sum(1)
             if with_score:
                 score = _score(shift, stretch, growth, noise[:, : self.hubs])
         if self.hubs < self.size:
-            shift, stretch = self._corrections(parts, hubs)
+            shift, stretch = self._corrections(segments, hubs)
             offset = self.scale * torch.addcmul(shift, growth := stretch.exp(), shaped[:, self.hubs :])
-            tilt = parts[3].view_as(self.slope) * self.slope_unit
+            tilt = segments[3].view_as(self.slope) * self.slope_unit
             values.append(
                 self._solve(self.slope + tilt, torch.addmm(offset, hubs, self.effects) if self.hubs else offset)
             )
@@ -130,30 +130,30 @@ class Frame:
 
     def noise(self, raw: Tensor, value: Tensor) -> Tensor:
         """The inverse of `draw`. What is parallel there is sequential here: one pass for each hub."""
-        parts, centred = raw.split(self.sizes), (value - self.loc)[:, self.order]
+        segments, centred = raw.split(self.sizes), (value - self.loc)[:, self.order]
         hubs = torch.linalg.solve_triangular(self.root.T, centred[:, : self.hubs], upper=True, left=False)
         shaped = torch.zeros_like(hubs)
         for done in range(self.hubs):
-            shift, stretch = self._hub_corrections(parts, shaped)
+            shift, stretch = self._hub_corrections(segments, shaped)
             shaped = torch.cat([((hubs - shift) * torch.exp(-stretch))[:, : done + 1], shaped[:, done + 1 :]], 1)
-        shift, stretch = self._corrections(parts, hubs)
-        rest, slope = centred[:, self.hubs :], self.slope + parts[3].view_as(self.slope) * self.slope_unit
+        shift, stretch = self._corrections(segments, hubs)
+        rest, slope = centred[:, self.hubs :], self.slope + segments[3].view_as(self.slope) * self.slope_unit
         residual = (rest - self._from_parents(slope, rest) - hubs @ self.effects) / self.scale
         noise = shaped = torch.cat([shaped, (residual - shift) * torch.exp(-stretch)], 1)
         for _ in range(0 if self.factor is None else self.hubs + self.depth + 1):
-            previous, noise = noise, self._factor(parts).to_noise(shaped.T, self._given(noise)).T
+            previous, noise = noise, self._factor(segments).to_noise(shaped.T, self._given(noise)).T
             if torch.equal(noise, previous):
                 break
         return noise
 
-    def _hub_corrections(self, parts: tuple[Tensor, ...], noise: Tensor) -> tuple[Tensor, ...]:
-        bias, weight = (parts[0].view_as(self.hub_unit) * self.hub_unit).split([1, self.hubs])
+    def _hub_corrections(self, segments: tuple[Tensor, ...], noise: Tensor) -> tuple[Tensor, ...]:
+        bias, weight = (segments[0].view_as(self.hub_unit) * self.hub_unit).split([1, self.hubs])
         shift, stretch = torch.addmm(bias, noise, weight).chunk(2, 1) if self.hubs else (noise, noise)
         return shift, stretch.clamp(-15, 15)
 
-    def _corrections(self, parts: tuple[Tensor, ...], hubs: Tensor) -> tuple[Tensor, ...]:
-        weight = parts[2].view(self.hubs, len(parts[1]))
-        both = torch.addmm(parts[1], hubs, weight, beta=0.5, alpha=self.feature_unit)
+    def _corrections(self, segments: tuple[Tensor, ...], hubs: Tensor) -> tuple[Tensor, ...]:
+        weight = segments[2].view(self.hubs, len(segments[1]))
+        both = torch.addmm(segments[1], hubs, weight, beta=0.5, alpha=self.feature_unit)
         shift, stretch = both.view(len(hubs), 2, self.size - self.hubs).unbind(1)
         return shift, stretch
 
@@ -169,10 +169,12 @@ class Frame:
         )
         return torch.linalg.solve(system, offset.T).T
 
-    def _factor(self, parts: tuple[Tensor, ...]) -> Factor:
+    def _factor(self, segments: tuple[Tensor, ...]) -> Factor:
         assert self.factor is not None
-        named = zip(self.factor.named_parameters(), parts[4:], strict=True)
-        return self.factor.view({name: own.detach().add(part.view_as(own), alpha=0.25) for (name, own), part in named})
+        named = zip(self.factor.named_parameters(), segments[4:], strict=True)
+        return self.factor.view(
+            {name: start.detach().add(change.view_as(start), alpha=0.25) for (name, start), change in named}
+        )
 
     def _given(self, noise: Tensor) -> Given:
         """Each latent's factor reads the noise of its parents, so that all of them can be drawn at once."""

@@ -91,12 +91,12 @@ class Gaussian:
         weights = (self.signs(2)[self.rest] * self.scale)[:, None]
         probes = (weights * (colour == torch.arange(3, device=colour.device)[:, None])).flatten(1)
         answers = (curvature @ self.join(probes.new_zeros(len(self.hubs), 6), probes))[self.rest].view(-1, 3, 2)
-        own = (answers.take_along_dim(colour, 1) / weights).mean((1, 2))
+        diagonal = (answers.take_along_dim(colour, 1) / weights).mean((1, 2))
         link = (answers.take_along_dim(colour[self.parent], 1) / weights[self.parent]).mean((1, 2))
         old = self.scale[:, 0] ** -2
         floor = _guarded(torch.zeros_like(secant), secant) * old
-        own, link = own.abs(), link * (colour != colour[self.parent])[:, 0, 0]
-        pivots, links, floors, olds = own.tolist(), link.tolist(), floor.tolist(), old.tolist()
+        diagonal, link = diagonal.abs(), link * (colour != colour[self.parent])[:, 0, 0]
+        pivots, links, floors, olds = diagonal.tolist(), link.tolist(), floor.tolist(), old.tolist()
         parents = self.sweep.parent.tolist()
         for node in np.argsort(-self.depth, kind="stable").tolist():  # a recurrence that no product can do
             if pivots[node] < olds[node] / 2:

@@ -1,6 +1,6 @@
-"""The best Gaussian on a skeleton, found by Newton's method on the variational objective.
+r"""The best Gaussian on a skeleton, found by Newton's method on the variational objective.
 
-At the optimum the mean gradient under q is zero, and q's precision is the mean Hessian under q. Unlike
+For the potential U, the optimum has :math:`E_q[\nabla U] = 0` and the precision :math:`E_q[\nabla^2 U]`. Unlike
 the mode, that point is well defined in a funnel.
 """
 
@@ -48,7 +48,7 @@ def fit_gaussian(
     if not is_settled and len(loc) > SMALL:
         # A full first step shrinks hierarchical scales. Some models need that, and others never recover.
         _descend(energy, first, opening, caution=0)
-        q = max(q, first, key=lambda own: own.bound(energy))
+        q = max(q, first, key=lambda candidate: candidate.bound(energy))
     if (found := searched(q, is_rough=False)) is not q or not is_settled:
         rates = [1.0] * 2 * (found is not q) + [0.5] * max(1, rounds - early - late - 2)
         rates += [1 / (3 + i) for i in range(late)]  # these average out the noise

@@ -71,8 +71,8 @@ def unblocked(model: Callable) -> Callable:
 
 def flatten(sites: Iterable[Site], values: dict[str, Tensor], batch_dims: int = 0) -> Tensor:
     """Constrained values as unconstrained vectors."""
-    parts = [site.transform.inv(values[site.name]).detach() for site in sites]
-    return torch.cat([part.reshape(*part.shape[:batch_dims], -1) for part in parts], -1)
+    segments = [site.transform.inv(values[site.name]).detach() for site in sites]
+    return torch.cat([segment.reshape(*segment.shape[:batch_dims], -1) for segment in segments], -1)
 
 
 class Potential:
@@ -90,10 +90,10 @@ class Potential:
     def __call__(self, z: Tensor, seed: int) -> Tensor:
         """Equal seeds give equal subsamples."""
         values, log_density = {}, z.new_zeros((), dtype=torch.float64)
-        for site, part in zip(self.sites, z.split([site.shape.numel() for site in self.sites]), strict=True):
-            part = part.view(site.shape).to(self.values[site.name].dtype)
-            values[site.name] = site.transform(part)
-            log_density = log_density + site.transform.log_abs_det_jacobian(part, values[site.name]).sum()
+        for site, segment in zip(self.sites, z.split([site.shape.numel() for site in self.sites]), strict=True):
+            segment = segment.view(site.shape).to(self.values[site.name].dtype)
+            values[site.name] = site.transform(segment)
+            log_density = log_density + site.transform.log_abs_det_jacobian(segment, values[site.name]).sum()
         with seeded(seed), foreign_draws() if self.is_random else nullcontext(), pyro.validation_enabled(False):
             try:
                 trace = poutine.trace(poutine.condition(self.model, values)).get_trace()
@@ -138,19 +138,19 @@ class Curvature:
         """For (size, count) vectors, by the fastest route that the model's operations support."""
         if not vectors.shape[1]:
             return vectors
-        parts = []
-        for part in vectors.T.split(min(64, per_chunk(self.points.numel(), vectors.device, 1 << 19))):
+        products = []
+        for chunk in vectors.T.split(min(64, per_chunk(self.points.numel(), vectors.device, 1 << 19))):
             while len(self.routes) > 1:
                 try:
-                    if (product := self.routes[0](part)).isfinite().all():
+                    if (product := self.routes[0](chunk)).isfinite().all():
                         break
                 except RuntimeError:  # an operation has no batching rule, or no second derivative
                     pass
                 del self.routes[0]
             else:
-                product = self.routes[0](part).nan_to_num(0, 0, 0)
-            parts.append(product)
-        return torch.cat(parts).T
+                product = self.routes[0](chunk).nan_to_num(0, 0, 0)
+            products.append(product)
+        return torch.cat(products).T
 
     def _batched(self, vectors: Tensor) -> Tensor:
         if len(vectors) == 1:

@@ -28,29 +28,31 @@ class AffineSweep:
         return _Solve.apply(slope, offset, self, transposed)
 
     def solve(self, slope: Tensor, offset: Tensor, transposed: bool) -> Tensor:
-        result, own_slope = (part.detach().flatten().clone().view(part.shape) for part in (offset, slope))
+        result, folded_slope = (tensor.detach().flatten().clone().view(tensor.shape) for tensor in (offset, slope))
         x: Any = result
-        gain: Any = own_slope
+        gain: Any = folded_slope
         steps: list[tuple[slice, Any]] = self.folds + self.unfolds
         # For one row the cost of an operation is its overhead, and numpy's is a fifth of torch's.
         is_numpy = x.device.type == "cpu" and x.shape[1] == 1 and not torch.jit.is_tracing()
         if is_numpy:
             x, gain = x.numpy()[:, 0], gain.numpy()[:, 0]
         elif steps:
-            sources = index(np.concatenate([own for _, own in steps]), x.device)
-            steps = list(zip((run for run, _ in steps), sources.split([len(own) for _, own in steps]), strict=True))
+            sources = index(np.concatenate([source for _, source in steps]), x.device)
+            steps = list(
+                zip((run for run, _ in steps), sources.split([len(source) for _, source in steps]), strict=True)
+            )
         gains = []
         for run, sources in steps[: len(self.folds)]:
             gains.append(gain[run] * 1)
             gain[run] *= gain[sources]
         gains += [gain[run] for run, _ in self.unfolds]
-        for (run, sources), own in list(zip(steps, gains, strict=True))[:: -1 if transposed else 1]:
+        for (run, sources), weight in list(zip(steps, gains, strict=True))[:: -1 if transposed else 1]:
             if not transposed:
-                x[run] += own * x[sources]
+                x[run] += weight * x[sources]
             elif is_numpy:
-                np.add.at(x, sources, own * x[run])
+                np.add.at(x, sources, weight * x[run])
             else:
-                x.index_add_(0, sources, own * x[run])
+                x.index_add_(0, sources, weight * x[run])
         return result
 
 

@@ -1,4 +1,4 @@
-"""Pushing values down a forest in logarithmic depth.
+"""Parallel tree contraction: pushing values down a forest in logarithmic depth.
 
 Each node has a map from its parent's value to its own. A round folds the maps at odd depths into
 their children's, which halves every depth; the skipped values are filled in on the way back. On a
@@ -40,14 +40,14 @@ def contract(
     plan: Plan, maps: Maps, compose: Callable[[Maps, Maps], Maps], apply: Callable[[Maps, Tensor | None], Tensor]
 ) -> Tensor:
     """Every node's value. `compose(outer, inner)` chains maps; `apply(maps, None)` reads constant ones."""
-    arrays = [plan.order, plan.order.argsort(), *(part for both in plan.rounds for part in both)]
+    arrays = [plan.order, plan.order.argsort(), *(array for both in plan.rounds for array in both)]
     indices = torch.from_numpy(np.concatenate(arrays)).to(maps[0].device)
     order, position, *links = indices.split([len(array) for array in arrays])
-    maps = tuple(part.index_select(0, order) for part in maps)
+    maps = tuple(array.index_select(0, order) for array in maps)
     skipped = []
     for upward, downward in zip(links[::2], links[1::2], strict=True):
-        staying, leaving = zip(*(part.split([len(upward), len(downward)]) for part in maps), strict=True)
-        maps = compose(staying, tuple(part.index_select(0, upward) for part in leaving))
+        staying, leaving = zip(*(array.split([len(upward), len(downward)]) for array in maps), strict=True)
+        maps = compose(staying, tuple(array.index_select(0, upward) for array in leaving))
         skipped.append((leaving, downward))
     values = apply(maps, None)
     for leaving, downward in reversed(skipped):

@@ -1,4 +1,7 @@
-"""Variable elimination on discrete potentials, for many rows at once."""
+r"""Variable elimination on discrete potentials, for many rows at once.
+
+Each step replaces some potentials by :math:`\sum_{x_S} \prod_j \psi_j`, over the variables S that no other holds.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -51,7 +54,9 @@ class Elimination:
         """Each step's joint table, and the (rows,) total."""
         tables, joints = list(potentials), []
         for step in self.steps:
-            first, *rest = (self._aligned(tables[own], self.scopes[own], step.scope) for own in step.operands)
+            first, *rest = (
+                self._aligned(tables[operand], self.scopes[operand], step.scope) for operand in step.operands
+            )
             joints.append(sum(rest, first))
             tables.append(reduce(joints[-1], axes) if (axes := _outside(step.scope, step.kept)) else joints[-1])
         return joints, tables[-1]
@@ -69,9 +74,9 @@ class Elimination:
             if axes := _outside(step.scope, step.kept):
                 weights = (joint - joint.detach().amax(axes, keepdim=True)).exp()
                 belief = weights * (belief / weights.sum(axes, keepdim=True))
-            for own in step.operands:
-                if own >= len(potentials):
-                    beliefs[own] = _summed(belief, step.scope, self.scopes[own])
+            for operand in step.operands:
+                if operand >= len(potentials):
+                    beliefs[operand] = _summed(belief, step.scope, self.scopes[operand])
             found.update((step.scope[axis], _summed(belief, step.scope, (step.scope[axis],))) for axis in axes)
         return found
 

@@ -1,4 +1,8 @@
-"""Conditioning linear Gaussian equations on rows that each have their own gaps."""
+r"""Conditioning linear Gaussian equations :math:`x = Bx + b + S\epsilon` on each row's observed cells :math:`o`.
+
+With the precision :math:`J = (I - B)^\top S^{-2} (I - B)` and :math:`h = (I - B)^\top S^{-2} b`, the missing cells
+:math:`m` have the covariance :math:`J_{mm}^{-1}` and the mean :math:`J_{mm}^{-1} (h_m - J_{mo} x_o)`.
+"""
 
 import math
 from functools import cached_property
@@ -22,7 +26,7 @@ class GaussianPosterior:
 
     mean: Tensor
     log_volume: Tensor
-    """(rows,): half the log-determinant of the gaps' covariance."""
+    """(rows,): half the log-determinant of the missing cells' covariance."""
 
     def __init__(self, parents: Tensor, slopes: Tensor, offset: Tensor, scale: Tensor, values: Tensor) -> None:
         self.parents, self.slopes, self.offset, self.scale = parents, slopes, offset, scale
@@ -53,14 +57,14 @@ class GaussianPosterior:
 
 
 class ForestPosterior(GaussianPosterior):
-    """Messages are precisions and precision-weighted means. The result is again a forest of equations."""
+    """Gaussian belief propagation, in information form. The result is again a forest of equations."""
 
     def __init__(self, levels: Levels, *equations: Tensor) -> None:
         super().__init__(*equations)
         slope, self.levels = self.slopes.sum(1, keepdim=True), levels
         pull = slope * ~self.missing / self.scale.square()
-        own = torch.stack([pull * slope, pull * (self.known - self.offset)], 1)
-        # A cell that is present is a root of no spread: it passes nothing on.
+        natural = torch.stack([pull * slope, pull * (self.known - self.offset)], 1)
+        # A cell that is observed is a root of no spread: it passes nothing on.
         slope, variance = slope * self.missing, self.scale.square() * self.missing
         offset = torch.where(self.missing, self.offset, self.known)
         slopes, offsets, variances = map(levels.split, (slope, offset, variance))
@@ -70,7 +74,7 @@ class ForestPosterior(GaussianPosterior):
             gain = slopes[level] / (1 + variances[level] * precision)
             return torch.stack([gain * slopes[level] * precision, gain * (weighted - precision * offsets[level])], 1)
 
-        sums = levels.upward(torch.zeros_like(own).index_add(0, levels.parent, own), send)
+        sums = levels.upward(torch.zeros_like(natural).index_add(0, levels.parent, natural), send)
         precision, weighted = levels.join(sums).unbind(1)
         shrink = 1 / (1 + variance * precision)
         self.slope, self.spread = slope * shrink, self.scale * shrink.sqrt()
@@ -85,23 +89,23 @@ class ForestPosterior(GaussianPosterior):
         return self._sweep(self.slope.square(), self.spread.square() * self.missing)
 
     def family_covariance(self) -> Tensor:
-        own = self.variance()
+        variance = self.variance()
         if not self.parents.shape[1]:
-            return own[:, None, None]
-        above = pad(own, (0, 0, 0, 1))[self.parents[:, 0]]
-        return torch.stack([above, self.slope * above, self.slope * above, own], 1).unflatten(1, (2, 2))
+            return variance[:, None, None]
+        above = pad(variance, (0, 0, 0, 1))[self.parents[:, 0]]
+        return torch.stack([above, self.slope * above, self.slope * above, variance], 1).unflatten(1, (2, 2))
 
     def deviations(self, noise: Tensor) -> Tensor:
         return self._sweep(self.slope[:, :, None], (self.spread * self.missing)[:, :, None] * noise)
 
 
 class NetworkPosterior(GaussianPosterior):
-    """One Cholesky factorisation for each row, of the precision among that row's gaps alone."""
+    """One Cholesky factorisation for each row, of the precision among that row's missing cells alone."""
 
     def __init__(self, *equations: Tensor) -> None:
         super().__init__(*equations)
         count = self.missing.sum(0)
-        self.width = width = int(count.max()) + 1  # the last place takes whatever is not a gap
+        self.width = width = int(count.max()) + 1  # the last place takes the observed cells
         self.place = pad(
             torch.where(self.missing, self.missing.cumsum(0) - 1, width - 1), (0, 0, 0, 1), value=width - 1
         ).T
@@ -123,8 +127,8 @@ class NetworkPosterior(GaussianPosterior):
 
     def _spread(self, white: Tensor) -> Tensor:
         """From (rows, places, count) whitened values to (variables, rows, count)."""
-        own = torch.linalg.solve_triangular(self.root.mT, white, upper=True) * self.is_used[:, :, None]
-        return own.take_along_dim(self.place[:, :-1, None], 1).transpose(0, 1)
+        solved = torch.linalg.solve_triangular(self.root.mT, white, upper=True) * self.is_used[:, :, None]
+        return solved.take_along_dim(self.place[:, :-1, None], 1).transpose(0, 1)
 
     def log_densities(self, x: Tensor) -> Tensor:
         """Terms like the (variables, rows, count) `x`. Over any independent group they sum to its log-density."""

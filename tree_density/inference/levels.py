@@ -22,12 +22,12 @@ class Levels:
         # One split has one backward pass; a slice for each level would make deep trees quadratic.
         return tensor.index_select(0, self.order).split(self.sizes)
 
-    def join(self, parts: Sequence[Tensor]) -> Tensor:
-        return torch.cat(list(parts)).index_select(0, self.position)
+    def join(self, by_level: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(by_level)).index_select(0, self.position)
 
-    def upward(self, own: Tensor, send: Callable[[int, Tensor], Tensor]) -> list[Tensor]:
+    def upward(self, local: Tensor, send: Callable[[int, Tensor], Tensor]) -> list[Tensor]:
         """For each level, `own` plus the children's messages. `send(level, sums)` makes a level's messages."""
-        sums = list(self.split(own))
+        sums = list(self.split(local))
         for level in range(len(sums) - 1, 0, -1):
             sums[level - 1] = sums[level - 1].index_add(0, self.parents[level], send(level, sums[level]))
         return sums

@@ -1,4 +1,9 @@
-"""Sums, maxima and draws on a forest whose nodes have finitely many states: levels, or points of a grid."""
+r"""Sum-product on a forest whose nodes have finitely many states: levels, or points of a grid.
+
+.. math:: m_i(x_{pa(i)}) = \sum_{x_i} \psi_i(x_{pa(i)}, x_i) \, \phi_i(x_i) \prod_{c \in ch(i)} m_c(x_i)
+
+Max-product takes the maximum in place of the sum. Draws pass the same messages up, and then sample downwards.
+"""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -53,11 +58,11 @@ class StateForest:
         """`reduce` of the (nodes, parent's states, states, rows) log-weights, a few nodes at a time."""
         step = per_chunk(below[0].numel() * below.shape[1], below.device, 1 << 21)
         links = self.keys[level] if self.is_shared else self._own_links[level]
-        parts = [
-            reduce((self.links[own] if self.is_shared else own)[..., None] + sums[:, None], *rest)
-            for own, sums, *rest in zip(*(part.split(step) for part in (links, below, *others)), strict=True)
+        chunks = [
+            reduce((self.links[link] if self.is_shared else link)[..., None] + sums[:, None], *rest)
+            for link, sums, *rest in zip(*(tensor.split(step) for tensor in (links, below, *others)), strict=True)
         ]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        return chunks[0] if len(chunks) == 1 else torch.cat(chunks)
 
     def _upward(self, message: Callable[[int, Tensor], Tensor]) -> tuple[list[Tensor], Tensor]:
         """Each level's log-likelihoods of what lies below, scaled to a peak of 0, and the logarithms of the scales."""

@@ -19,7 +19,7 @@ class NeedsTolerance(NotImplementedError, ValueError):
 
 
 class Evidence(NamedTuple):
-    """Standardised rows with NaN in their gaps. Those of one context are adjacent, and equally many."""
+    """Standardised rows with NaN in missing cells. Those of one context are adjacent, and equally many."""
 
     values: Tensor
     """(variables, rows)."""
@@ -42,7 +42,7 @@ class Evidence(NamedTuple):
 
     @property
     def filled(self) -> Tensor:
-        """Columns for `Term.read`, with zeros in the gaps."""
+        """Columns for `Term.read`, with zeros in the missing cells."""
         return pad(self.values.masked_fill(self.values.isnan(), 0), (0, 0, 0, 1))
 
     def under(self, model: Factorisation, labels: Tensor) -> "Evidence":
@@ -77,7 +77,7 @@ class Engine:
     draws_directly = True
     """Whether its draws come straight from the posterior, with no weights and no Markov chain."""
     is_traceable = False
-    """Whether its operations are the same wherever the gaps are."""
+    """Whether its operations are the same whichever cells are missing."""
     is_heavy = False
     """Whether autograd would keep far more than the rows themselves."""
 
@@ -98,15 +98,15 @@ class Engine:
         return self
 
     def log_evidence(self, evidence: Evidence) -> Tensor:
-        """(rows,): the log-density of the cells that are present."""
+        """(rows,): the log-density of the observed cells."""
         raise NotImplementedError
 
     def log_joint(self, evidence: Evidence) -> Tensor:
-        """In a mixture, (components, rows): the log-density of each component with the cells that are present."""
+        """In a mixture, (components, rows): the log-density of each component with the observed cells."""
         raise NotImplementedError
 
     def marginals(self, evidence: Evidence, node: int | None) -> Iterator[Atoms]:
-        """Atoms that give every gap's mean and variance, or those of one `node` alone that give its quantiles too.
+        """Atoms that give every missing cell's mean and variance, or those of one `node` with its quantiles too.
 
         A cell may come several times. Its masses are then added, and need not sum to 1.
         """

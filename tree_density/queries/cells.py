@@ -21,7 +21,7 @@ class CellFactors:
 
     def __init__(self, model: Factorisation, contexts: Tensor | None, dtype: torch.dtype) -> None:
         self.model, self.contexts, self.dtype = model, contexts, dtype
-        self.group, self.place = (index(part, model.loc.device) for part in model.layout.homes)
+        self.group, self.place = (index(array, model.loc.device) for array in model.layout.homes)
         self.levels = index(model.layout.schema.array, model.loc.device)
 
     def apply(
@@ -35,20 +35,20 @@ class CellFactors:
         """`method` at (cells, points) values, given the parents' (cells, points or 1) values and contexts' numbers."""
 
         def evaluate(term: Term, cells: Tensor) -> Tensor:
-            own = term.select(self.place[nodes[cells]], self.dtype)
-            slots = parent[cells, None].to(self.dtype) * (own.parents < len(self.model))[:, :, None]
+            selected = term.select(self.place[nodes[cells]], self.dtype)
+            slots = parent[cells, None].to(self.dtype) * (selected.parents < len(self.model))[:, :, None]
             context = None if self.contexts is None else self.contexts.T[contexts[cells], :, None].to(self.dtype)
-            return method(own.factor, value[cells].to(self.dtype), own.assemble(slots, context))
+            return method(selected.factor, value[cells].to(self.dtype), selected.assemble(slots, context))
 
-        parts, order = [value.new_empty(0, value.shape[1], dtype=self.dtype)], [nodes[:0]]
+        results, order = [value.new_empty(0, value.shape[1], dtype=self.dtype)], [nodes[:0]]
         for number, term in enumerate(self.model.terms):
             (chosen,) = (self.group[nodes] == number).nonzero(as_tuple=True)
             parameters = sum(tensor[0].numel() for tensor in term.factor.tensors().values())
             step = per_chunk(parameters + value.shape[1] * term.factor.cost, nodes.device, 1 << 21)
             for cells in chosen.split(step) if len(chosen) else ():
-                parts.append(recomputed(evaluate, term, cells, if_=len(chosen) > 16 * step))
+                results.append(recomputed(evaluate, term, cells, if_=len(chosen) > 16 * step))
                 order.append(cells)
-        return torch.cat(parts)[torch.cat(order).argsort()].double()
+        return torch.cat(results)[torch.cat(order).argsort()].double()
 
     def log_prob(self, nodes: Tensor, contexts: Tensor, value: Tensor, parent: Tensor, varying: Tensor) -> Tensor:
         """(cells, points), where the points are those of the variables `varying`. A discrete one needs few."""

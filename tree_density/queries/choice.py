@@ -79,16 +79,16 @@ def _with_every_component(model: Factorisation, contexts: Tensor | None) -> Tens
 
 
 def _for_one_component(
-    model: Factorisation, gaps: Tensor, contexts: Tensor | None, most_cells: float
+    model: Factorisation, missing: Tensor, contexts: Tensor | None, most_cells: float
 ) -> Engine | NeedsTolerance:
     levels, is_forest = model.layout.schema.array, model.layout.structure.max_parents <= 1
     if model.is_linear:
-        return GaussianEngine(model, 0 if is_forest or not len(gaps) else int(gaps.sum(1).max()))
+        return GaussianEngine(model, 0 if is_forest or not len(missing) else int(missing.sum(1).max()))
     is_lopsided = levels.max() > 32 and levels.max() ** 2 > 16 * np.square(levels).mean()  # padding would be dear
     if is_forest and levels.all() and not is_lopsided:
         return TableEngine(model)
-    open_ = np.flatnonzero(gaps.any(0).cpu().numpy())
-    reason = "a network with continuous gaps has no exact answer unless it is linear and Gaussian"
+    open_ = np.flatnonzero(missing.any(0).cpu().numpy())
+    reason = "a network has no exact answer for missing continuous cells unless it is linear and Gaussian"
     open_ = open_ if len(open_) or not levels.all() else np.zeros(1, dtype=np.int64)  # elimination needs a variable
     if len(open_) and levels[open_].all() and (not is_forest or len(open_) < 64 or levels.all()):
         try:
@@ -96,5 +96,5 @@ def _for_one_component(
         except NeedsTolerance as refusal:
             reason = refusal.reason
     if is_forest:
-        return QuadratureEngine(model, contexts, float(gaps.count_nonzero()) / max(1, gaps.numel()))
+        return QuadratureEngine(model, contexts, float(missing.count_nonzero()) / max(1, missing.numel()))
     return NeedsTolerance(reason)

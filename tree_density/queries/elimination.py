@@ -1,4 +1,4 @@
-"""Exact answers for networks whose gaps are all discrete, if elimination fits the memory budget."""
+"""Variable elimination, for networks whose missing cells are all discrete, within a memory budget."""
 
 import math
 from collections import defaultdict
@@ -53,7 +53,7 @@ class EliminationEngine(Engine):
         sizes = [math.prod(map(self.levels.__getitem__, scope)) for scope in self.scopes.values()]
         groups = model.layout.homes[0][list(self.scopes)]
         self.cost = len(model) + sum(
-            size * model.terms[own].factor.cost for size, own in zip(sizes, groups, strict=True)
+            size * model.terms[group].factor.cost for size, group in zip(sizes, groups, strict=True)
         )
         cells = sum(sizes)
         if self.cost <= BUDGET and cells <= most_cells:
@@ -103,9 +103,9 @@ class EliminationEngine(Engine):
         rows = torch.arange(evidence.rows, device=evidence.values.device)
         found = self.plan.marginals(self._potentials(evidence))
         nodes = list(found.keys() if node is None else found.keys() & {node})
-        for size in {self.levels[own] for own in nodes}:
-            alike = [own for own in nodes if self.levels[own] == size]
-            masses = torch.cat([found[own] for own in alike], 1).T
+        for size in {self.levels[variable] for variable in nodes}:
+            alike = [variable for variable in nodes if self.levels[variable] == size]
+            masses = torch.cat([found[variable] for variable in alike], 1).T
             cells = (index(alike, rows.device)[:, None] * evidence.rows + rows).flatten()
             yield Atoms(cells, torch.arange(size).to(masses).expand_as(masses), masses)
 

@@ -18,23 +18,25 @@ class GaussianEngine(Engine):
     """In float64, so that exact relations keep their digits.
 
     Args:
-        most_gaps: In any one row.
+        most_missing: In any one row.
     """
 
-    def __init__(self, model: Factorisation, most_gaps: int) -> None:
+    def __init__(self, model: Factorisation, most_missing: int) -> None:
         super().__init__(model)
         slots, self.levels = model.layout.structure.max_parents, None
         if slots <= 1:
-            self.levels = Levels(*(index(part, model.loc.device) for part in model.layout.forest))
+            self.levels = Levels(*(index(array, model.loc.device) for array in model.layout.forest))
             self.cost, self.is_traceable = 4 * len(model), True
-        elif most_gaps > MAX_DENSE:
-            raise ValueError(f"a row has {most_gaps:,} gaps, and the limit for a Gaussian network is {MAX_DENSE:,}")
+        elif most_missing > MAX_DENSE:
+            raise ValueError(f"a row has {most_missing:,} missing cells; a Gaussian network allows {MAX_DENSE:,}")
         else:
-            self.cost, self.is_heavy = 2 * (len(model) * (slots + 1) ** 2 + most_gaps**2), True
+            self.cost, self.is_heavy = 2 * (len(model) * (slots + 1) ** 2 + most_missing**2), True
 
     def posterior(self, evidence: Evidence) -> GaussianPosterior:
         parents, slopes, *rest = Equations.standardised(self.model, evidence.contexts)
-        offset, scale = (part.T if len(part) == 1 else part.T.repeat_interleave(evidence.run, 1) for part in rest)
+        offset, scale = (
+            tensor.T if len(tensor) == 1 else tensor.T.repeat_interleave(evidence.run, 1) for tensor in rest
+        )
         equations = parents, slopes, offset, scale, evidence.values.double()
         return NetworkPosterior(*equations) if self.levels is None else ForestPosterior(self.levels, *equations)
 
@@ -47,7 +49,7 @@ class GaussianEngine(Engine):
         cells = torch.arange(len(mean), device=mean.device)
         noise = mean.new_tensor([-1, 1])  # these have a Gaussian's mean and variance
         if node is not None:
-            cells, mean, spread = (part[node * evidence.rows :][: evidence.rows] for part in (cells, mean, spread))
+            cells, mean, spread = (tensor[node * evidence.rows :][: evidence.rows] for tensor in (cells, mean, spread))
             noise = torch.linspace(-6, 6, 97).to(mean)
         points = torch.addcmul(mean, spread, noise[:, None]).T
         yield Atoms(cells, points, (-0.5 * noise.square()).softmax(0).expand_as(points))

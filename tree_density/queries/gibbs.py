@@ -1,4 +1,7 @@
-"""Markov chain moves on the gaps of completed rows, for any network."""
+r"""Metropolis within Gibbs on the missing cells of completed rows, for any network. Each move keeps
+
+.. math:: p(x_i \mid \text{rest}) \propto f_i(x_i \mid x_{pa(i)}) \prod_{c \in ch(i)} f_c(x_c \mid x_{pa(c)}).
+"""
 
 import math
 from typing import NamedTuple
@@ -22,7 +25,7 @@ class _Colour(NamedTuple):
 
     nodes: Tensor
     levels: Tensor
-    own: list[Term]
+    terms: list[Term]
     below: list[Term]
     """The factors of their children."""
     owner: Tensor
@@ -30,7 +33,7 @@ class _Colour(NamedTuple):
 
 
 class Gibbs:
-    """Metropolis within Gibbs. Each visit proposes from the gap's own factor, and then some random steps."""
+    """Each visit proposes from the cell's own factor, and then makes some random-walk proposals."""
 
     def __init__(self, model: Factorisation, open_: np.ndarray) -> None:
         self.model, self.colours = model, []
@@ -40,9 +43,9 @@ class Gibbs:
             nodes = open_[layout.colours[open_] == colour]
             owner = np.zeros(len(model), dtype=np.int64)
             owner[nodes] = np.arange(len(nodes))
-            is_ours = np.isin(parents, nodes)
-            owner[children[is_ours]] = owner[parents[is_ours]]
-            terms = model.terms_of(nodes), model.terms_of(children[is_ours])
+            is_below = np.isin(parents, nodes)
+            owner[children[is_below]] = owner[parents[is_below]]
+            terms = model.terms_of(nodes), model.terms_of(children[is_below])
             levels = index(layout.schema.array[nodes, None], device)
             self.colours.append(_Colour(index(nodes, device), levels, *terms, index(owner, device)))
 
@@ -55,42 +58,46 @@ class Gibbs:
         return self.model.with_component(context, draw_states(joint.T, 1)[:, 0])
 
     @torch.no_grad()
-    def sweep(self, values: Tensor, gaps: Tensor, context: Tensor | None, sharpness: float = 1.0) -> Tensor:
+    def sweep(self, values: Tensor, missing: Tensor, context: Tensor | None, sharpness: float = 1.0) -> Tensor:
         """New (variables, rows) values. The target is the density to the power `sharpness`."""
         columns = pad(values, (0, 0, 0, 1))
         for colour in self.colours:
-            (rows,) = gaps[colour.nodes].any(0).nonzero(as_tuple=True)
-            cost = sum(len(term.nodes) * term.factor.cost for term in colour.own + colour.below)
+            (rows,) = missing[colour.nodes].any(0).nonzero(as_tuple=True)
+            cost = sum(len(term.nodes) * term.factor.cost for term in colour.terms + colour.below)
             for span in spans(len(rows), max(256, (1 << 21) // cost)):
-                own = rows[span]
-                parts = columns[:, own], gaps[colour.nodes[:, None], own], None if context is None else context[:, own]
-                columns[colour.nodes[:, None], own] = self._visit(colour, *parts, sharpness)
+                chunk = rows[span]
+                arguments = (
+                    columns[:, chunk],
+                    missing[colour.nodes[:, None], chunk],
+                    None if context is None else context[:, chunk],
+                )
+                columns[colour.nodes[:, None], chunk] = self._visit(colour, *arguments, sharpness)
         return columns[:-1]
 
     def _visit(
-        self, colour: _Colour, columns: Tensor, gaps: Tensor, context: Tensor | None, sharpness: float
+        self, colour: _Colour, columns: Tensor, missing: Tensor, context: Tensor | None, sharpness: float
     ) -> Tensor:
         def scores(values: Tensor) -> Tensor:
             """The log-densities of the nodes themselves, and of their children."""
             columns[colour.nodes] = values
             result = values.new_zeros(2, *values.shape)
-            for total, terms in zip(result, (colour.own, colour.below), strict=True):
+            for total, terms in zip(result, (colour.terms, colour.below), strict=True):
                 for term in terms:
                     total.index_add_(0, colour.owner[term.nodes], term.factor.log_prob(*term.read(columns, context)))
             return result
 
         current = columns[colour.nodes]
         held, proposal = scores(current), torch.empty_like(current)
-        for term in colour.own:
+        for term in colour.terms:
             proposal[colour.owner[term.nodes]] = term.factor.sample(term.given(columns, context))
         for walk in range(1 + _WALKS):
             if walk:
                 length = uniform(current)
                 step = normal(current) * (length * math.log(_SHORTEST_STEP)).exp() * (2 / sharpness**0.5)
                 proposal = torch.where(colour.levels > 0, (length * colour.levels).floor(), current + step)
-            offered = scores(proposal := torch.where(gaps, proposal, current))
-            own, below = offered - held
-            is_taken = uniform(own).log() < sharpness * (own + below) - (0 if walk else own)
+            offered = scores(proposal := torch.where(missing, proposal, current))
+            at_node, below = offered - held
+            is_taken = uniform(at_node).log() < sharpness * (at_node + below) - (0 if walk else at_node)
             is_taken |= held.sum(0) == -math.inf
             current, held = torch.where(is_taken, proposal, current), torch.where(is_taken, offered, held)
         return current

@@ -261,13 +261,13 @@ class ImportanceEngine(Engine):
 
     def _moved(self, evidence: Evidence, draws: Tensor, sharpnesses: list[float]) -> Tensor:
         count, context, values = draws.shape[2], evidence.context, draws.flatten(1)
-        gaps = evidence.values.isnan().repeat_interleave(count, 1)
+        missing = evidence.values.isnan().repeat_interleave(count, 1)
         context = None if context is None else context.repeat_interleave(count, 1)
         gibbs = Gibbs(self.model, self.open)
         for number, sharpness in enumerate(sharpnesses):
             if number % _SWEEPS == 0:
                 labelled = gibbs.labelled(values, context)
-            values = gibbs.sweep(values, gaps, labelled, sharpness)
+            values = gibbs.sweep(values, missing, labelled, sharpness)
         return values.view_as(draws)
 
     @torch.no_grad()

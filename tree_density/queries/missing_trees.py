@@ -1,4 +1,4 @@
-"""The trees of gaps that the cells present cut from rows, and their potentials on grids."""
+"""The trees of missing cells that the observed ones cut from rows, and their potentials on grids."""
 
 import contextlib
 import math
@@ -24,7 +24,7 @@ class Links:
     """A forest's parents and children, as tensors."""
 
     def __init__(self, model: Factorisation) -> None:
-        self.parent, depth = (index(part, model.loc.device) for part in model.layout.forest)
+        self.parent, depth = (index(array, model.loc.device) for array in model.layout.forest)
         self.levels = index(model.layout.schema.array, model.loc.device)
         (children,) = depth.nonzero(as_tuple=True)
         self.children = children[self.parent[children].argsort(stable=True)]
@@ -33,8 +33,8 @@ class Links:
 
 
 @dataclass
-class Gaps:
-    """Some whole trees of gaps, as increasing positions in the flattened evidence."""
+class MissingTrees:
+    """Some whole trees of missing cells, as increasing positions in the flattened evidence."""
 
     links: Links
     evidence: Evidence
@@ -46,20 +46,20 @@ class Gaps:
         self.contexts = self.rows // self.evidence.run
         self.above = self.links.parent[self.nodes] * rows + self.rows
         place = torch.searchsorted(self.cells, self.above).clamp_(max=len(self.cells) - 1)
-        own = torch.arange(len(self.cells), device=self.cells.device)
-        self.parent = torch.where(self.cells[place] == self.above, place, own)
+        itself = torch.arange(len(self.cells), device=self.cells.device)
+        self.parent = torch.where(self.cells[place] == self.above, place, itself)
         self.depth, self.root = depths_and_roots(self.parent)
         self.is_discrete = self.links.levels[self.nodes] > 0
 
     @cached_property
     def children(self) -> tuple[Tensor, Tensor]:
-        """Each child that is present: which gap is its parent, and its node."""
+        """Each observed child: which missing cell is its parent, and its node."""
         counts = self.links.child_counts[self.nodes]
-        gap = torch.repeat_interleave(counts)
-        rank = torch.arange(len(gap), device=gap.device) - (counts.cumsum(0) - counts)[gap]
-        child = self.links.children[self.links.first_child[self.nodes[gap]] + rank]
-        is_present = ~self.evidence.values[child, self.rows[gap]].isnan()
-        return gap[is_present], child[is_present]
+        parent_cell = torch.repeat_interleave(counts)
+        rank = torch.arange(len(parent_cell), device=parent_cell.device) - (counts.cumsum(0) - counts)[parent_cell]
+        child = self.links.children[self.links.first_child[self.nodes[parent_cell]] + rank]
+        is_present = ~self.evidence.values[child, self.rows[parent_cell]].isnan()
+        return parent_cell[is_present], child[is_present]
 
     def forest(self, factors: CellFactors, grids: Grids, is_shared: bool, blur: bool = True) -> StateForest:
         values, size = self.evidence.values, grids.points.shape[1]
@@ -68,47 +68,49 @@ class Gaps:
         above = values.flatten()[self.above[roots]].nan_to_num()
         unary[roots] = factors.log_masses(self.nodes[roots], self.contexts[roots], grids.select(roots), above, blur)
         self.leak = (exp_or_zero(unary.detach()).sum(1) - 1).abs() * (self.depth == 0)
-        gap, child = self.children
-        points = values[child, self.rows[gap], None], grids.points[gap]
-        unary = unary.index_add(0, gap, factors.log_prob(child, self.contexts[gap], *points, self.nodes[gap]))
+        parent_cell, child = self.children
+        points = values[child, self.rows[parent_cell], None], grids.points[parent_cell]
+        unary = unary.index_add(
+            0, parent_cell, factors.log_prob(child, self.contexts[parent_cell], *points, self.nodes[parent_cell])
+        )
 
         (linked,) = self.depth.nonzero(as_tuple=True)
         kinds = self.nodes[linked] * self.evidence.rows + self.contexts[linked] if is_shared else linked
-        _, own_key, counts = kinds.unique_consecutive(return_inverse=True, return_counts=True)
+        _, link_key, counts = kinds.unique_consecutive(return_inverse=True, return_counts=True)
         first = linked[counts.cumsum(0) - counts]
         link, state = (grids.log_weights[self.parent[first]] > -1e4).nonzero(as_tuple=True)
         links = unary.new_zeros(len(first), size, size)
         cell = first[link]
         above = grids.points[self.parent[cell], state]
         links[link, state] = factors.log_masses(self.nodes[cell], self.contexts[cell], grids.select(cell), above, blur)
-        key = torch.zeros_like(self.cells).index_copy(0, linked, own_key)
+        key = torch.zeros_like(self.cells).index_copy(0, linked, link_key)
         return StateForest(Levels(self.parent, self.depth), unary[:, :, None], links, key, by_products=is_shared)
 
     @torch.no_grad()
     def hidden_peaks(self, factors: CellFactors, grids: Grids, is_sharp: Tensor) -> Tensor:
         """1 where a child's likelihood peaks between two points. Its density need not show that, but its noise does."""
         found = torch.zeros_like(grids.points)
-        gap, child = (part[is_sharp[self.children[1]]] for part in self.children)
-        if len(gap):
-            value = self.evidence.values[child, self.rows[gap], None].expand(-1, found.shape[1])
+        parent_cell, child = (tensor[is_sharp[self.children[1]]] for tensor in self.children)
+        if len(parent_cell):
+            value = self.evidence.values[child, self.rows[parent_cell], None].expand(-1, found.shape[1])
             with contextlib.suppress(NotImplementedError):  # a user's factor need not have a distribution function
-                at = child, self.contexts[gap], value, grids.points[gap]
+                at = child, self.contexts[parent_cell], value, grids.points[parent_cell]
                 noise = factors.apply(lambda factor, *at: factor.to_noise(*at), *at)
                 jumps = (noise[:, 1:] * noise[:, :-1] <= 0) & (noise.diff().abs() > 4)
-                found[:, 1:].index_add_(0, gap, jumps.double())
+                found[:, 1:].index_add_(0, parent_cell, jumps.double())
         return found
 
     def batches(self, chosen: Tensor, size: int) -> Iterator[Tensor]:
-        """The gaps in the mask `chosen`, in whole trees, and few enough for each to have a link of its own."""
+        """The cells in the mask `chosen`, in whole trees, and few enough for each to have a link of its own."""
         load = torch.zeros_like(self.root).index_add_(0, self.root, torch.where(self.depth > 0, size, 8) * chosen)
         batch = (load.cumsum(0) * size // _LINK_CELLS)[self.root]
         return ((chosen & (batch == number)).nonzero()[:, 0] for number in batch[chosen].unique())
 
 
-def blur_error(gaps: Gaps, forest: StateForest, masses: Tensor) -> Tensor:
+def blur_error(trees: MissingTrees, forest: StateForest, masses: Tensor) -> Tensor:
     """At each root: half the variance that its tree's blurred links add, relative to the posterior's."""
     if not len(forest.links):
         return torch.zeros_like(masses[:, 0])
     is_blurred = forest.links.detach().amax(2) > math.log(0.45)
-    share = (masses[gaps.parent] * is_blurred[forest.key]).sum(1) * (gaps.depth > 0) * ~gaps.is_discrete
-    return torch.zeros_like(share).index_add_(0, gaps.root, share * masses.amax(1).square() * (math.pi * BLUR**2))
+    share = (masses[trees.parent] * is_blurred[forest.key]).sum(1) * (trees.depth > 0) * ~trees.is_discrete
+    return torch.zeros_like(share).index_add_(0, trees.root, share * masses.amax(1).square() * (math.pi * BLUR**2))

@@ -1,4 +1,7 @@
-"""Answers for a mixture, from any exact engine's answers for each of its components."""
+r"""Answers for a mixture, from a direct engine's answers for each component :math:`k`, given observed cells :math:`o`:
+
+.. math:: p(x \mid o) = \sum_k p(k \mid o) \, p(x \mid o, k), \qquad p(k \mid o) \propto \pi_k \, p(o \mid k).
+"""
 
 from collections.abc import Iterator
 
@@ -45,7 +48,7 @@ class MixtureEngine(Engine):
         labels = is_likely.any(1).nonzero()[:, 0]
         if not isinstance(self.inner, QuadratureEngine):  # then rows are too cheap to pick out
             rows = torch.arange(evidence.rows, device=labels.device)
-            yield from ((own, rows, evidence.under(self.model, own)) for own in self._batches(evidence, labels))
+            yield from ((batch, rows, evidence.under(self.model, batch)) for batch in self._batches(evidence, labels))
             return
         for label in labels.split(1):
             (rows,) = is_likely[label[0]].nonzero(as_tuple=True)
@@ -67,8 +70,8 @@ class MixtureEngine(Engine):
         # Fine grids are dear, so each row gets them only for the components that coarse ones cannot rule out.
         with torch.no_grad():
             scores = self._scores(coarse, evidence)
-        for label, rows, own in self._likely(evidence, (scores + log_weights.detach()).softmax(0), _UNLIKELY):
-            scores = scores.index_put((label, rows), recomputed(self.inner.log_evidence, own))
+        for label, rows, labelled in self._likely(evidence, (scores + log_weights.detach()).softmax(0), _UNLIKELY):
+            scores = scores.index_put((label, rows), recomputed(self.inner.log_evidence, labelled))
         return scores + log_weights
 
     def log_evidence(self, evidence: Evidence) -> Tensor:
@@ -79,16 +82,16 @@ class MixtureEngine(Engine):
         # Only a row that needs grids may lose its unlikely components: the others have exact answers.
         needs_grids = evidence.values[self.model.layout.schema.continuous].isnan().any(0)
         least = torch.where(needs_grids & isinstance(self.inner, QuadratureEngine), _UNLIKELY, _NEGLIGIBLE)
-        for labels, rows, own in self._likely(evidence, shares, least):
+        for labels, rows, labelled in self._likely(evidence, shares, least):
             weights = shares[labels[:, None], rows].flatten()
-            for cells, points, masses in self.inner.marginals(own, node):
-                places = cells // own.rows * evidence.rows + rows[cells % len(rows)]
-                yield Atoms(places, points, masses * weights[cells % own.rows, None])
+            for cells, points, masses in self.inner.marginals(labelled, node):
+                places = cells // labelled.rows * evidence.rows + rows[cells % len(rows)]
+                yield Atoms(places, points, masses * weights[cells % labelled.rows, None])
 
     def _pairs(self, evidence: Evidence, labels: Tensor, rows: Tensor) -> Evidence:
         """Each of `rows` under its own label."""
-        own = evidence.select(rows)
-        return Evidence(own.values, self.model.with_component(own.context, labels))
+        selected = evidence.select(rows)
+        return Evidence(selected.values, self.model.with_component(selected.context, labels))
 
     def sample(self, evidence: Evidence, count: int) -> Tensor:
         chosen = draw_states(self.log_joint(evidence).T, count)
@@ -99,11 +102,11 @@ class MixtureEngine(Engine):
         bucket, result = (counts.log2() / 2).ceil().long(), evidence.values.new_empty(len(self.model), len(pair))
         for number in bucket.unique().tolist():
             step = per_chunk(self.inner.cost * 4**number + self.inner.context_cost, pair.device, self.block_cells)
-            for own in (bucket == number).nonzero()[:, 0].split(step):
-                given = self._pairs(evidence, pairs[own] // evidence.rows, pairs[own] % evidence.rows)
-                draws = self.inner.sample(given, int(counts[own].max()))
-                (places,) = torch.isin(pair, own).nonzero(as_tuple=True)
-                result[:, places] = draws[:, torch.searchsorted(own, pair[places]), rank[places]].to(result.dtype)
+            for batch in (bucket == number).nonzero()[:, 0].split(step):
+                given = self._pairs(evidence, pairs[batch] // evidence.rows, pairs[batch] % evidence.rows)
+                draws = self.inner.sample(given, int(counts[batch].max()))
+                (places,) = torch.isin(pair, batch).nonzero(as_tuple=True)
+                result[:, places] = draws[:, torch.searchsorted(batch, pair[places]), rank[places]].to(result.dtype)
         return result.view(len(self.model), -1, count)
 
     def mode(self, evidence: Evidence) -> Tensor:
@@ -112,7 +115,7 @@ class MixtureEngine(Engine):
         modes, scores = [], []
         step = per_chunk(self.inner.cost + self.inner.context_cost, rows.device, self.block_cells)
         for labels in joint.topk(min(_MODE_CANDIDATES, len(joint)), 0).indices:
-            parts = [self.inner.mode(self._pairs(evidence, labels[own], own)) for own in rows.split(step)]
-            modes.append(torch.cat(parts, 1).to(evidence.values.dtype))
+            found = [self.inner.mode(self._pairs(evidence, labels[chunk], chunk)) for chunk in rows.split(step)]
+            modes.append(torch.cat(found, 1).to(evidence.values.dtype))
             scores.append(self.model.log_joint(pad(modes[-1], (0, 0, 0, 1)), evidence.context).logsumexp(0))
         return torch.stack(modes).take_along_dim(torch.stack(scores).argmax(0)[None, None], 0)[0]

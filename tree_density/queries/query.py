@@ -1,4 +1,4 @@
-"""Questions about rows with gaps, put to an engine in blocks that bound the memory."""
+"""Questions about rows with missing cells, put to an engine in blocks that bound the memory."""
 
 import copy
 import math
@@ -111,10 +111,10 @@ class Query:
     def log_evidence(self) -> Tensor:
         def answer(engine: Engine, evidence: Evidence) -> Tensor:
             scores = engine.log_evidence(evidence)
-            gaps = evidence.values.isnan()
+            missing = evidence.values.isnan()
             if len(self.model.layout.schema.continuous):
-                scores = scores - self.scale.log() @ (~gaps).to(self.scale.dtype)
-            return scores.masked_fill(scores < IMPOSSIBLE / 2, -math.inf).masked_fill(gaps.all(0), 0)
+                scores = scores - self.scale.log() @ (~missing).to(self.scale.dtype)
+            return scores.masked_fill(scores < IMPOSSIBLE / 2, -math.inf).masked_fill(missing.all(0), 0)
 
         return self._each(answer, ()).to(self.loc.dtype)
 
@@ -143,13 +143,13 @@ class Query:
                     1, cells, torch.stack([masses.sum(0), weighted.sum(0), (weighted * points).sum(0)])
                 )
             if size:
-                own = shares.new_zeros(size, len(cells)).scatter_add(0, points.clamp(0, size - 1).long(), masses)
-                shares = shares.index_add(1, cells, own)
-        gaps, codes = values.isnan(), torch.arange(size, device=values.device)[:, None, None]
+                by_level = shares.new_zeros(size, len(cells)).scatter_add(0, points.clamp(0, size - 1).long(), masses)
+                shares = shares.index_add(1, cells, by_level)
+        missing, codes = values.isnan(), torch.arange(size, device=values.device)[:, None, None]
         if with_moments:
-            mean, square = sums[1:].view(2, *values.shape) / sums[0].view_as(values).where(gaps, 1)
-            sums = torch.stack([mean, (square - mean.square()).clamp(min=0) * gaps])
-        shares = torch.where(gaps, shares.view(size, *values.shape), values == codes)
+            mean, square = sums[1:].view(2, *values.shape) / sums[0].view_as(values).where(missing, 1)
+            sums = torch.stack([mean, (square - mean.square()).clamp(min=0) * missing])
+        shares = torch.where(missing, shares.view(size, *values.shape), values == codes)
         return sums, shares / shares.sum(0)
 
     def moments(self) -> tuple[Tensor, Tensor]:
@@ -170,7 +170,7 @@ class Query:
         return self._each(answer, (size, count)).transpose(0, 1)
 
     def best_values(self) -> tuple[Tensor, Tensor]:
-        """(rows, variables): each discrete gap's most probable level or continuous one's mean, and its spread."""
+        """(rows, variables): each discrete cell's most probable level or continuous one's mean, and its spread."""
         levels = index(self.model.layout.schema.array, self.loc.device)[:, None]
         size = max(1, *self.model.layout.schema.levels)
 
@@ -193,7 +193,7 @@ class Query:
                 is_kept = (masses > 0) & evidence.values[node].isnan()[rows]
                 found.append((start + rows[is_kept], points[is_kept].double(), masses[is_kept].double()))
             start += evidence.rows
-        rows, points, masses = (torch.cat(part) for part in zip(*found, strict=True))
+        rows, points, masses = (torch.cat(field) for field in zip(*found, strict=True))
         order = points.argsort()
         order = order[rows[order].argsort(stable=True)]
         counts = rows.bincount(minlength=start)[:, None]
@@ -211,14 +211,14 @@ class Query:
         def draw(draws: int) -> Tensor:
             return self._each(lambda engine, block: engine.sample(block, draws).permute(2, 0, 1), (draws, size), draws)
 
-        parts = [self._rows(draw(span.stop - span.start).mT) for span in spans(count, step)]
-        return torch.cat([self.loc.new_empty(0, self.shape.numel(), size), *parts])
+        chunks = [self._rows(draw(span.stop - span.start).mT) for span in spans(count, step)]
+        return torch.cat([self.loc.new_empty(0, self.shape.numel(), size), *chunks])
 
     def mode(self) -> Tensor:
         return self._rows(self._each(lambda engine, block: engine.mode(block), (len(self.model),)).T)
 
     def _rows(self, standardised: Tensor) -> Tensor:
-        """(..., rows, variables) in the data's units, with the cells that were present exactly as they were."""
+        """(..., rows, variables) in the data's units, with the observed cells exactly as they were."""
         values = self.values.flatten(0, 1)
         rows = torch.addcmul(self.loc, self.scale * ~self.model.constant, standardised)
         return torch.where(values.isnan(), rows, values).to(self.loc.dtype)

@@ -28,7 +28,7 @@ class TableEngine(Engine):
         masses = self.forest.given(*evidence).marginals().transpose(0, 1).flatten(1).T
         cells = torch.arange(len(masses), device=masses.device)
         if node is not None:
-            cells, masses = (part[node * evidence.rows :][: evidence.rows] for part in (cells, masses))
+            cells, masses = (tensor[node * evidence.rows :][: evidence.rows] for tensor in (cells, masses))
         yield Atoms(cells, self.forest.codes.expand_as(masses), masses)
 
     def sample(self, evidence: Evidence, count: int) -> Tensor:

@@ -16,7 +16,7 @@ from .reading import Reading
 
 class Encoded(NamedTuple):
     values: Tensor
-    """(rows, columns) float32. A level that is not known is a gap here."""
+    """(rows, columns) float32. A level that is not known is NaN here."""
     log_jacobians: np.ndarray
     unknown: np.ndarray
     """How many such levels each row has."""
@@ -27,9 +27,11 @@ class Codec:
         self.columns = list(columns)
         self.names = [column.name for column in columns]
         self.discrete = {
-            place: max(2, len(own.template)) for place, own in enumerate(columns) if isinstance(own, Category)
+            place: max(2, len(column.template)) for place, column in enumerate(columns) if isinstance(column, Category)
         }
-        self.spiked = [place for place, own in enumerate(columns) if isinstance(own, Number) and own.scale.knots]
+        self.with_atoms = [
+            place for place, column in enumerate(columns) if isinstance(column, Number) and column.scale.knots
+        ]
 
     def place(self, name: Hashable) -> int:
         if name in self.names:
@@ -40,10 +42,10 @@ class Codec:
 
     def name_in(self, frame: Frame) -> list[Hashable]:
         """What `frame` calls each column. A file's names are text, whatever the model's are."""
-        theirs = {str(name): name for name in frame.names}
-        if lacking := [name for name in self.names if str(name) not in theirs]:
+        by_text = {str(name): name for name in frame.names}
+        if lacking := [name for name in self.names if str(name) not in by_text]:
             raise ValueError(f"the data lacks the column {listed(lacking)}; it has {listed(frame.names)}")
-        return [theirs[str(name)] for name in self.names]
+        return [by_text[str(name)] for name in self.names]
 
     def typed(self, frame: Frame, reading: Reading) -> list[pa.Array]:
         pairs = zip(self.columns, self.name_in(frame), strict=True)
@@ -52,7 +54,7 @@ class Codec:
     def encode(
         self, arrays: Sequence[pa.Array], places: np.random.Generator | Sequence[float] | None = None
     ) -> Encoded:
-        """`places` says where in their intervals the values of spikes fall: at random, as listed, or in the middle."""
+        """`places` says where in their intervals the values of atoms fall: at random, as listed, or in the middle."""
         rows = len(arrays[0])
         values = np.empty((len(arrays), rows), dtype=np.float32)
         log_jacobians, unknown = np.zeros(rows), np.zeros(rows, dtype=np.int16)
@@ -64,13 +66,13 @@ class Codec:
                 continue
             assert isinstance(column, Number)
             place: Any = 0.5
-            if places is not None and number in self.spiked:
+            if places is not None and number in self.with_atoms:
                 is_random = isinstance(places, np.random.Generator)
-                place = places.uniform(1e-6, 1 - 1e-6, rows) if is_random else places[self.spiked.index(number)]  # type: ignore[union-attr,index]
-            own, log_jacobian = column.encode(array, place)
-            np.clip(own, -1e30, 1e30, out=values[number], casting="same_kind")
+                place = places.uniform(1e-6, 1 - 1e-6, rows) if is_random else places[self.with_atoms.index(number)]  # type: ignore[union-attr,index]
+            encoded, log_jacobian = column.encode(array, place)
+            np.clip(encoded, -1e30, 1e30, out=values[number], casting="same_kind")
             if np.any(log_jacobian):
-                log_jacobians += np.where(np.isnan(own), 0, log_jacobian)
+                log_jacobians += np.where(np.isnan(encoded), 0, log_jacobian)
         return Encoded(torch.from_numpy(values).T, log_jacobians, unknown)
 
     def evidence(self, given: Mapping[Hashable, Any] | None, reading: Reading) -> tuple[Tensor, dict[int, pa.Array]]:

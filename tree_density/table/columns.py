@@ -4,7 +4,7 @@ import base64
 import datetime
 import math
 from collections.abc import Hashable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -51,9 +51,9 @@ class Column:
         batch, sink = pa.record_batch([self.template], names=["levels"]), pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, batch.schema) as stream:
             stream.write(batch)
-        own = {key: asdict(value) if isinstance(value, Scale) else value for key, value in vars(self).items()}
+        fields = {key: value.description() if isinstance(value, Scale) else value for key, value in vars(self).items()}
         name = self.name if isinstance(self.name, str | int | float | tuple) else str(self.name)
-        return own | {"name": name, "template": base64.b64encode(sink.getvalue()).decode()}
+        return fields | {"name": name, "template": base64.b64encode(sink.getvalue()).decode()}
 
 
 def column_from(description: dict[str, Any]) -> Column:
@@ -64,7 +64,7 @@ def column_from(description: dict[str, Any]) -> Column:
         "name": tuple(name) if isinstance(name, list) else name,
         "template": template,
     }
-    return Number(scale=Scale(**fields.pop("scale")), **fields) if "scale" in fields else Category(**fields)
+    return Number(scale=Scale.rebuild(fields.pop("scale")), **fields) if "scale" in fields else Category(**fields)
 
 
 @dataclass
@@ -104,7 +104,7 @@ class Category(Column):
         return text.labels(self.levels)
 
     def encode(self, array: pa.Array) -> np.ndarray:
-        """Codes, with NaN for a gap and -1 for a level that is not known."""
+        """Codes, with NaN for a missing cell and -1 for a level that is not known."""
         values, places = distinct(array)
         known = {str(level): code for code, level in enumerate(self.levels)}
         known |= {level: code for code, level in enumerate(self.levels)}
@@ -143,10 +143,10 @@ class Number(Column):
         scale = self.scale
         if self.is_time:
             return f"in steps of {datetime.timedelta(seconds=scale.step)}" if scale.step else ""
-        parts = [f"from {scale.low:.6g}"] * (scale.low > -1e300) + [f"to {scale.high:.6g}"] * (scale.high < 1e300)
-        parts += [f"in steps of {scale.step:g}"] * (scale.step not in (0, 1))
-        spikes = f"a spike at {scale.spikes[0]:g}" if len(scale.spikes) == 1 else f"{len(scale.spikes)} spikes"
-        return " ".join(parts + [f"with {spikes}"] * bool(scale.spikes))
+        phrases = [f"from {scale.low:.6g}"] * (scale.low > -1e300) + [f"to {scale.high:.6g}"] * (scale.high < 1e300)
+        phrases += [f"in steps of {scale.step:g}"] * (scale.step not in (0, 1))
+        atoms = f"a point mass at {scale.atoms[0]:g}" if len(scale.atoms) == 1 else f"{len(scale.atoms)} point masses"
+        return " ".join(phrases + [f"with {atoms}"] * bool(scale.atoms))
 
     def typed(self, array: pa.Array, reading: Reading, is_from_file: bool) -> pa.Array:
         array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
@@ -208,7 +208,7 @@ def _ticks_per_second(kind: pa.DataType) -> Any:
 
 
 def as_floats(name: Hashable, array: pa.Array) -> np.ndarray:
-    """Float64, with NaN for a gap. Dates and times are in seconds."""
+    """Float64, with NaN for a missing cell. Dates and times are in seconds."""
     if pa.types.is_temporal(kind := array.type):
         ticks = array.view(pa.int32() if kind.bit_width == 32 else pa.int64()).cast(pa.float64(), safe=False)
         seconds = ticks.to_numpy(zero_copy_only=False)

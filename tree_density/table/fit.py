@@ -36,7 +36,7 @@ def fit_table(
     stream: bool | None = None,
     **options: Any,
 ) -> TableModel:
-    """Infer the kind of each column, and fit a density to the rows as they are, gaps and all.
+    """Infer the kind of each column, and fit a density to the rows as they are, missing cells included.
 
     Args:
         data: A pandas, Polars or Arrow table, or the path of a CSV or Parquet file.
@@ -55,9 +55,9 @@ def fit_table(
     frame = sampled(Frame.parts(data, reading)) if is_streamed else Frame.of(data, reading)
     categorical, numeric, ignore = map(_names, (categorical, numeric, ignore))
 
-    def note_weights(part: Frame) -> None:
+    def note_weights(chunk: Frame) -> None:
         if isinstance(weight_name, str):
-            weights.append(_weights(part, weight_name, reading))
+            weights.append(_weights(chunk, weight_name, reading))
 
     if isinstance(weight_name, str) and weight_name in frame.names:
         ignore.append(weight_name)

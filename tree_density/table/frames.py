@@ -14,7 +14,7 @@ from .reading import Reading, is_parquet, read_file
 
 
 class Frame:
-    """A table of any library. In one that `is_text`, from a CSV file, even the gaps have to be spelled."""
+    """A table of any library. In one that `is_text`, from a CSV file, even missing cells have to be spelled."""
 
     def __init__(self, data: Any, is_text: bool = False) -> None:
         if isinstance(data, pd.DataFrame | pa.Table):
@@ -41,7 +41,7 @@ class Frame:
 
     @classmethod
     def parts(cls, path: str | os.PathLike[str], reading: Reading, rows: int = 50_000) -> Iterator["Frame"]:
-        return (cls(part, is_text=not is_parquet(path)) for part in read_file(path, reading, rows))
+        return (cls(chunk, is_text=not is_parquet(path)) for chunk in read_file(path, reading, rows))
 
     def __len__(self) -> int:
         return len(self.table)
@@ -112,7 +112,7 @@ def _series(array: pa.Array, dtype: str | None) -> pd.Series:
 
 
 def distinct(array: pa.Array) -> tuple[pa.Array, np.ndarray]:
-    """The different values, and each cell's place among them. A gap's place is one past the last."""
+    """The different values, and each cell's place among them. A missing cell's place is one past the last."""
     if pa.types.is_null(array.type):
         array = array.cast(pa.string())
     coded = array if pa.types.is_dictionary(array.type) else array.dictionary_encode()

@@ -48,7 +48,9 @@ class Inference:
             raise ValueError("the table has no rows")
         arrays = {name: frame.array(name) for name in frame.names if name not in self.ignore}
         texts = {
-            name: Text(name, own, self.reading, frame.is_text) for name, own in arrays.items() if is_text(own.type)
+            name: Text(name, array, self.reading, frame.is_text)
+            for name, array in arrays.items()
+            if is_text(array.type)
         }
         marks = {text.decimal for text in texts.values()} - {None}
         self.decimal = self.reading.decimal or (marks.pop() if len(marks) == 1 else None)
@@ -66,13 +68,17 @@ class Inference:
             array, date_format = self._parsed(text)
             dtype = dtype if is_text(array.type) else None
             if markers := text.odd_markers(array):
-                self.notes.append(f'in column "{name}", {listed(markers)} marks a gap; set missing to choose otherwise')
+                self.notes.append(
+                    f'in column "{name}", {listed(markers)} marks a missing cell; set missing to choose otherwise'
+                )
         if name in self.numeric and pa.types.is_dictionary(array.type):
             array, dtype = array.dictionary_decode(), None
         if pa.types.is_floating(array.type) and self.frame.backend != "pandas":
             array = pc.if_else(pc.is_nan(array), None, array)
         if array.null_count == len(array):
-            raise ValueError(f'column "{name}" is all gaps, so nothing can be learned of it; list it in ignore')
+            raise ValueError(
+                f'column "{name}" has only missing cells, so nothing can be learned of it; list it in ignore'
+            )
         column: Column | str
         if pa.types.is_nested(array.type):
             column = "nested values"
@@ -167,7 +173,10 @@ def _is_id(name: Hashable, values: np.ndarray, present: int) -> bool:
     is_dense = present >= 20 and np.fmax.reduce(values) - np.fmin.reduce(values) < 1.5 * present
     if not (is_dense or (present >= 5 and _ID_NAME.search(str(name)))):
         return False
-    return all(len(np.unique(own := part[~np.isnan(part)])) >= 0.95 * len(own) for part in (values[:4096], values))
+    return all(
+        len(np.unique(observed := sample[~np.isnan(sample)])) >= 0.95 * len(observed)
+        for sample in (values[:4096], values)
+    )
 
 
 def listed(values: Collection[Any], most: int = 30) -> str:

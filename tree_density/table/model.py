@@ -105,13 +105,13 @@ class TableModel:
             scores = log_jacobians
             for rows in (~has_missing, has_missing) if has_missing.any() else (slice(None),):
                 scores[rows] += f.log_prob(values[rows]).cpu().numpy()
-            if self.codec.spiked and not has_missing.all():
-                scores[~has_missing] = self._over_spikes(f, [array.filter(~has_missing) for array in arrays])
+            if self.codec.with_atoms and not has_missing.all():
+                scores[~has_missing] = self._over_atoms(f, [array.filter(~has_missing) for array in arrays])
         return scores + unknown * math.log(0.01 / self.rows)
 
-    def _over_spikes(self, f: TreeDistribution, arrays: list[pa.Array]) -> np.ndarray:
-        """A spike's probability is an integral over its interval. These points form a Latin hypercube."""
-        columns, scores = np.arange(len(self.codec.spiked)), []
+    def _over_atoms(self, f: TreeDistribution, arrays: list[pa.Array]) -> np.ndarray:
+        """An atom's probability is an integral over its interval. These points form a Latin hypercube."""
+        columns, scores = np.arange(len(self.codec.with_atoms)), []
         for stratum in range(_STRATA):
             places = (stratum * (1 + columns % (_STRATA - 1)) + columns) % _STRATA
             values, log_jacobians, _ = self.codec.encode(arrays, ((places + 0.5) / _STRATA).tolist())
@@ -148,53 +148,57 @@ class TableModel:
         reading: Reading | None = None,
         as_text: bool = False,
     ) -> Any:
-        """`data` with its gaps filled, and every other cell as it was.
+        """`data` with its missing cells filled, and every other cell as it was.
 
-        A gap gets its most probable level, or its mean at the column's precision. With `draws`, the result
-        is a list of that many tables, each filled by one joint draw. With `as_text`, the cells of a CSV
+        A missing cell gets its most probable level, or its mean at the column's precision. With `draws`, the
+        result is a list of that many tables, each filled by one joint draw. With `as_text`, the cells of a CSV
         file stay text, as they were written.
         """
         frame, arrays = self._frame(data, reading)
-        gaps = np.stack([array.is_null(nan_is_null=True).to_numpy(zero_copy_only=False) for array in arrays])
-        rows, tables, keeps_text = gaps.any(0), [], as_text or not frame.is_text
+        missing = np.stack([array.is_null(nan_is_null=True).to_numpy(zero_copy_only=False) for array in arrays])
+        rows, tables, keeps_text = missing.any(0), [], as_text or not frame.is_text
         names = self.codec.name_in(frame)
-        for fills in self._fills(self.codec.encode(arrays).values[torch.from_numpy(rows)], gaps[:, rows], draws, seed):
+        for fills in self._fills(
+            self.codec.encode(arrays).values[torch.from_numpy(rows)], missing[:, rows], draws, seed
+        ):
             changed = {} if keeps_text else dict(zip(names, arrays, strict=True))
-            for place, own in fills.items():
+            for place, column_fills in fills.items():
                 cells = frame.array(names[place]) if keeps_text else arrays[place]
-                changed[names[place]] = with_fills(cells, gaps[place], own, self.codec.columns[place])
+                changed[names[place]] = with_fills(cells, missing[place], column_fills, self.codec.columns[place])
             tables.append(frame.replaced(changed))
         return tables[0] if draws is None else tables
 
     def _fills(
-        self, values: torch.Tensor, gaps: np.ndarray, draws: int | None, seed: int | None
+        self, values: torch.Tensor, missing: np.ndarray, draws: int | None, seed: int | None
     ) -> list[dict[int, pa.Array]]:
-        """For each draw, the cells for each column's gaps."""
-        masks = {place: torch.from_numpy(own) for place, own in enumerate(gaps) if own.any()}
+        """For each draw, the values for each column's missing cells."""
+        masks = {place: torch.from_numpy(mask) for place, mask in enumerate(missing) if mask.any()}
         with self._asking(seed) as f:
             if draws is not None:
                 found = f.condition(values).query.on_coarse_grids().sample(whole_number(draws, "draws", least=1)).cpu()
-                return [{place: self._drawn(place, own[rows, place]) for place, rows in masks.items()} for own in found]
+                return [
+                    {place: self._drawn(place, draw[rows, place]) for place, rows in masks.items()} for draw in found
+                ]
             best = torch.stack(f.condition(values).query.on_coarse_grids().best_values()).double().cpu()
         return [{place: self.codec.columns[place].best(*best[:, rows, place].numpy()) for place, rows in masks.items()}]
 
     def query(self, column: Hashable, given: Mapping[Hashable, Any] | None = None) -> dict[Any, Any]:
         """A category's probability of each level, or a number's `mean`, `std` and `quantiles`."""
         place, (evidence, cells) = self.codec.place(column), self.codec.evidence(given, self.reading)
-        own = self.codec.columns[place]
+        coded = self.codec.columns[place]
         with self._asking(0, _DRAWS_FOR_ONE_ROW) as f:
             marginal: Any = f.condition(evidence).marginal(place)
-            if isinstance(own, Category):
-                probabilities = marginal.probs[: len(own.template)].double()
-                return dict(zip(own.levels, (probabilities / probabilities.sum()).tolist(), strict=True))
-            assert isinstance(own, Number)
+            if isinstance(coded, Category):
+                probabilities = marginal.probs[: len(coded.template)].double()
+                return dict(zip(coded.levels, (probabilities / probabilities.sum()).tolist(), strict=True))
+            assert isinstance(coded, Number)
             levels = (torch.arange(20_000, device=self.density.loc.device) + 0.5) / 20_000
-            values = own.scale.rounded(own.scale.decode(marginal.icdf(levels).double().cpu().numpy(), is_draw=True))
+            values = coded.scale.rounded(coded.scale.decode(marginal.icdf(levels).double().cpu().numpy(), is_draw=True))
         if place in cells:
             values = as_floats(column, cells[place])
         summary = np.array([values.mean(), *np.quantile(values, QUANTILES, method="nearest")])
-        mean, *quantiles = (own.from_floats(summary) if own.is_time else summary).tolist()
-        spread = datetime.timedelta(seconds=values.std()) if own.is_time else float(values.std())
+        mean, *quantiles = (coded.from_floats(summary) if coded.is_time else summary).tolist()
+        spread = datetime.timedelta(seconds=values.std()) if coded.is_time else float(values.std())
         return {"mean": mean, "std": spread, "quantiles": dict(zip(QUANTILES, quantiles, strict=True))}
 
     def plot(self, kind: str = "structure", data: Any = None) -> "Figure":
@@ -235,7 +239,7 @@ class TableModel:
 
     @classmethod
     def rebuild(cls, density: TreeDensity, table: dict[str, Any], information: torch.Tensor) -> "TableModel":
-        codec = Codec([column_from(own) for own in table["columns"]])
+        codec = Codec([column_from(description) for description in table["columns"]])
         return cls(
             density,
             codec,

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import pyarrow.parquet
 
 _ADVICE = "If a title lies above the header, set skip_rows; if the separator was misjudged, set separator"
 
@@ -26,7 +27,7 @@ class Reading:
         encoding: The default is UTF-8, with or without a byte-order mark.
         decimal: `"."` or `","`, for numbers such as 1,234 that could be read both ways.
         date_format: As for `strptime`, for dates such as 01/02/2024.
-        missing: The texts that mark a gap, in place of the usual ones. An empty cell is always a gap.
+        missing: The texts that mark a missing cell, in place of the usual ones. An empty cell is always a missing cell.
     """
 
     separator: str | None = None
@@ -60,8 +61,6 @@ def read_file(path: str | os.PathLike[str], reading: Reading, rows: int | None =
         if is_parquet(path) and rows is None:
             yield pd.read_parquet(Path(path))
         elif is_parquet(path):
-            import pyarrow.parquet
-
             yield from (
                 batch.to_pandas()
                 for batch in pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 16).iter_batches(rows)
@@ -82,24 +81,24 @@ def _read_csv(path: Path, reading: Reading, rows: int | None) -> Iterator[pd.Dat
         names = names if reading.header else [f"x{number}" for number in range(len(names))]
         first = first.iloc[int(reading.header) :]
         kept = _checked_names(path, names, first.head(1000), reading)
-        for part in itertools.chain([first], map(_without_blank_rows, reader)):
-            if (is_short := part.iloc[:, max(kept)].isna()).any():
+        for chunk in itertools.chain([first], map(_without_blank_rows, reader)):
+            if (is_short := chunk.iloc[:, max(kept)].isna()).any():
                 raise ValueError(f"row {is_short.idxmax() + 1} of {path} has fewer cells than its header. {_ADVICE}")
-            yield part[list(kept)].rename(columns=kept).reset_index(drop=True)
+            yield chunk[list(kept)].rename(columns=kept).reset_index(drop=True)
 
 
-def _without_blank_rows(part: pd.DataFrame) -> pd.DataFrame:
+def _without_blank_rows(chunk: pd.DataFrame) -> pd.DataFrame:
     """A spreadsheet saves an empty row as a line of separators."""
-    blank = part
-    for column in part.columns:
+    blank = chunk
+    for column in chunk.columns:
         blank = blank[blank[column].fillna("").str.strip() == ""]
-    return part.drop(blank.index)
+    return chunk.drop(blank.index)
 
 
 def _checked_names(path: Path, names: list[str], rows: pd.DataFrame, reading: Reading) -> dict[int, str]:
     """The name of each column that has one, or has data."""
     cells = [[cell for cell in rows[place].dropna().str.strip() if cell] for place in rows.columns]
-    used = [place for place, own in enumerate(cells) if own]
+    used = [place for place, cell in enumerate(cells) if cell]
     unnamed = [place for place in used if not names[place]]
     # A wrong separator leaves whole lines in one cell, and each then holds the true one equally often.
     is_unsplit = reading.separator is None and any(

@@ -1,21 +1,23 @@
-"""How a column of numbers lies on the core's real line: its precision, its bounds and its spikes."""
+"""How a column of numbers lies on the core's real line: its precision, its bounds and its atoms (point masses)."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import numpy as np
 from scipy.special import ndtr, ndtri
 
 _SAMPLE_ROWS = 20_000
 _FAR = 6.0  # the normal score that stands for an end of the line
+_SAVED_ATOMS = "spikes"  # their key in the file format
 
 
 @dataclass
 class Scale:
     """Values lie between `low` and `high`, and on a grid of `step` through `origin` if it is not 0.
 
-    The core sees (value - centre) / unit. A column with spikes is instead taken to normal scores, along the
-    line through `knots` and `scores`. There each spike is spread over an interval of its own probability.
+    The core sees (value - centre) / unit. A column with atoms is instead taken to normal scores, along the
+    line through `knots` and `scores`. There each atom is spread over an interval of its own probability.
     """
 
     low: float
@@ -25,13 +27,13 @@ class Scale:
     decimals: int | None
     centre: float = 0.0
     unit: float = 1.0
-    spikes: list[float] = field(default_factory=list)
+    atoms: list[float] = field(default_factory=list)
     knots: list[float] = field(default_factory=list)
     scores: list[float] = field(default_factory=list)
 
     @classmethod
     def of(cls, values: np.ndarray, precision: float, has_natural_zero: bool) -> "Scale":
-        """For float64 `values` with NaN in their gaps, which were stored to this relative `precision`."""
+        """For float64 `values` with NaN in their missing cells, which were stored to this relative `precision`."""
         least, most = float(np.fmin.reduce(values)), float(np.fmax.reduce(values))
         sample = values[:: max(1, len(values) // _SAMPLE_ROWS) | 1]
         if np.isnan(sample).mean() > 0.5:
@@ -43,10 +45,17 @@ class Scale:
         # The core works in float32, whose digits and range the numbers must not waste.
         scale.centre = centre * (abs(centre) > 100 * spread)
         scale.unit = 1.0 if 1e-12 < spread < 1e12 or not spread else spread
-        scale._find_spikes(sample)
+        scale._find_atoms(sample)
         return scale
 
-    def _find_spikes(self, sample: np.ndarray) -> None:
+    def description(self) -> dict[str, Any]:
+        return {_SAVED_ATOMS if name == "atoms" else name: value for name, value in asdict(self).items()}
+
+    @classmethod
+    def rebuild(cls, description: dict[str, Any]) -> "Scale":
+        return cls(**{"atoms" if name == _SAVED_ATOMS else name: value for name, value in description.items()})
+
+    def _find_atoms(self, sample: np.ndarray) -> None:
         values, counts = np.unique(sample, return_counts=True)
         shares, beside = counts / len(sample), np.pad(counts, 1)
         is_adjacent = np.pad(np.diff(values) < 1.5 * self.step, 1)
@@ -54,19 +63,17 @@ class Scale:
         stands_out = (counts > 1.5 * neighbours + 4 * np.sqrt(neighbours)) & (shares > 0.005)
         if len(values) < 2 or not (stands_out | (shares > 0.15) & (counts > 5)).any():
             return
-        is_spike = (counts >= 5) & (shares > 0.002) & (stands_out | bool(self.step))
+        is_atom = (counts >= 5) & (shares > 0.002) & (stands_out | bool(self.step))
         above = np.cumsum(counts)
-        marks = np.searchsorted(above, np.linspace(0, len(sample), 2 + min(48, int(counts[~is_spike].sum()) // 25)))
-        rest = np.flatnonzero(~is_spike)  # and knots among the other values alone, however few they are
+        marks = np.searchsorted(above, np.linspace(0, len(sample), 2 + min(48, int(counts[~is_atom].sum()) // 25)))
+        rest = np.flatnonzero(~is_atom)  # and knots among the other values alone, however few they are
         marks = np.append(marks, rest[np.linspace(0, len(rest) - 1, min(24, len(rest) // 12)).astype(int)])
-        marks = np.setdiff1d(np.append(marks.clip(max=len(values) - 1), [0, len(values) - 1]), np.flatnonzero(is_spike))
-        half = self._half_width(values[is_spike])
-        knots = np.concatenate([values[marks], values[is_spike] - half, values[is_spike] + half])
-        levels = np.concatenate([(above - counts / 2)[marks], (above - counts)[is_spike], above[is_spike]]) / len(
-            sample
-        )
+        marks = np.setdiff1d(np.append(marks.clip(max=len(values) - 1), [0, len(values) - 1]), np.flatnonzero(is_atom))
+        half = self._half_width(values[is_atom])
+        knots = np.concatenate([values[marks], values[is_atom] - half, values[is_atom] + half])
+        levels = np.concatenate([(above - counts / 2)[marks], (above - counts)[is_atom], above[is_atom]]) / len(sample)
         order = np.argsort(knots)
-        # Each stretch between two spikes that could hold a value gets a little probability, even if it holds none.
+        # Each stretch between two atoms that could hold a value gets a little probability, even if it holds none.
         extra = np.append(0, np.cumsum(np.where(np.diff(knots[order]) > 1.01 * self.step / 2, 0.2, 0.001))) / len(
             sample
         )
@@ -74,7 +81,7 @@ class Scale:
             knots[order].tolist(),
             ndtri((levels[order] + extra) / (1 + extra[-1])).clip(-_FAR, _FAR).tolist(),
         )
-        self.spikes = values[is_spike].tolist()
+        self.atoms = values[is_atom].tolist()
 
     def _half_width(self, values: np.ndarray) -> np.ndarray:
         return np.full_like(values, 0.499 * self.step) if self.step else 1e-10 * (np.abs(values) + self.unit * 1e-6)
@@ -86,7 +93,7 @@ class Scale:
         return knots, np.array([self.scores[0] - 4e6, *self.scores, self.scores[-1] + 4e6])
 
     def encode(self, values: np.ndarray, place: np.ndarray | float = 0.5) -> tuple[np.ndarray, np.ndarray | float]:
-        """The core's values, and the log-Jacobians. `place` says where in its interval a spike's value falls."""
+        """The core's values, and the log-Jacobians. `place` says where in its interval an atom's value falls."""
         if not self.knots:
             is_plain = not self.centre and self.unit == 1
             return values if is_plain else (values - self.centre) / self.unit, -math.log(self.unit)
@@ -95,19 +102,19 @@ class Scale:
         low, high, width = scores[segment], scores[segment + 1], np.diff(knots)[segment]
         slope = (high - low) / width
         dequantised = (values + (place - 0.5) * self.step).clip(knots[segment], knots[segment + 1])
-        is_spike = np.isin(segment, np.searchsorted(knots, self.spikes) - 1)
+        is_atom = np.isin(segment, np.searchsorted(knots, self.atoms) - 1)
         bottom, top = ndtr(scores)[segment], ndtr(scores)[segment + 1]
-        z = np.where(is_spike, ndtri(bottom + place * (top - bottom)), low + slope * (dequantised - knots[segment]))
-        # A spike scores its probability, or on a grid its density, as the values beside it do.
-        of_spike = np.log((top - bottom).clip(min=1e-300) / (self.step or 1)) + 0.5 * (z**2 + math.log(math.tau))
-        return z, np.where(is_spike, of_spike, np.log(slope.clip(min=1e-300)))
+        z = np.where(is_atom, ndtri(bottom + place * (top - bottom)), low + slope * (dequantised - knots[segment]))
+        # An atom scores its probability, or on a grid its density, as the values beside it do.
+        of_atom = np.log((top - bottom).clip(min=1e-300) / (self.step or 1)) + 0.5 * (z**2 + math.log(math.tau))
+        return z, np.where(is_atom, of_atom, np.log(slope.clip(min=1e-300)))
 
     def decode(self, z: np.ndarray, is_draw: bool) -> np.ndarray:
-        """A draw that falls out of bounds is reflected, so that it makes no spike there."""
+        """A draw that falls out of bounds is reflected, so that it makes no atom there."""
         if self.knots:
             knots, scores = self._line()
-            values, spikes = np.interp(z, scores, knots), np.array(self.spikes or [np.nan])
-            nearest = spikes[np.searchsorted((spikes[1:] + spikes[:-1]) / 2, values)]
+            values, atoms = np.interp(z, scores, knots), np.array(self.atoms or [np.nan])
+            nearest = atoms[np.searchsorted((atoms[1:] + atoms[:-1]) / 2, values)]
             values = np.where(np.abs(values - nearest) <= 1.001 * self._half_width(nearest), nearest, values)
         else:
             values = z * self.unit + self.centre
@@ -117,7 +124,7 @@ class Scale:
         return values.clip(self.low, self.high)
 
     def best(self, mean: np.ndarray, spread: np.ndarray) -> np.ndarray:
-        """The mean value, given the mean and the spread on the core's line; or a spike, if that is the likelier."""
+        """The mean value, given the mean and the spread on the core's line; or an atom, if that is the likelier."""
         if not self.knots:
             return self.decode(mean, is_draw=False)
         values = self.decode(mean[:, None] + spread[:, None] * ndtri((np.arange(33) + 0.5) / 33), is_draw=False)

@@ -45,7 +45,9 @@ class Summary:
 
 
 def level_names(codec: Codec) -> dict[int, list[str]]:
-    return {place: [*map(str, own.levels)] for place, own in enumerate(codec.columns) if isinstance(own, Category)}
+    return {
+        place: [*map(str, column.levels)] for place, column in enumerate(codec.columns) if isinstance(column, Category)
+    }
 
 
 def plottable(codec: Codec, arrays: list[pa.Array]) -> list[np.ndarray]:

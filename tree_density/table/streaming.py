@@ -29,12 +29,12 @@ def is_large(data: object) -> bool:
     return Path(data).stat().st_size * (1 if Path(data).suffix.lower() in (".csv", ".tsv", ".txt") else 5) > LARGE_BYTES
 
 
-def sampled(parts: Iterator[Frame]) -> Frame:
+def sampled(chunks: Iterator[Frame]) -> Frame:
     """A uniform sample of the rows, in their order, with the first row that shows each column."""
     random, sample, keys, bound = np.random.default_rng(0), None, np.empty(0), 1.0
     unseen: set[str] = set()
-    for part in parts:
-        rows, fresh = part.table.to_native(), random.random(len(part))
+    for chunk in chunks:
+        rows, fresh = chunk.table.to_native(), random.random(len(chunk))
         unseen = set(rows) if sample is None else unseen
         for name in list(unseen):
             if (is_shown := (rows[name].notna() & ~rows[name].isin(["", "NA"])).to_numpy()).any():
@@ -44,25 +44,25 @@ def sampled(parts: Iterator[Frame]) -> Frame:
         if len(keys) > (size := max(20_000, min(200_000, _SAMPLE_CELLS // rows.shape[1]))):
             bound = np.partition(keys, size)[size]
             sample, keys = sample[keys < bound], keys[keys < bound]
-    return Frame(sample, part.is_text)
+    return Frame(sample, chunk.is_text)
 
 
 def encoded_on_disk(
-    parts: Iterator[Frame], columns: list[Column], reading: Reading, path: Path, visit: Callable[[Frame], None]
+    chunks: Iterator[Frame], columns: list[Column], reading: Reading, path: Path, visit: Callable[[Frame], None]
 ) -> np.memmap:
     """The matrix of all the rows. `columns` gain whatever levels and extremes the sample lacked."""
     codec, places, start = Codec(columns), np.random.default_rng(0), 0
     with path.open("wb") as file:
-        for part in parts:
+        for chunk in chunks:
             try:
-                arrays = codec.typed(part, reading)
+                arrays = codec.typed(chunk, reading)
                 for column, array in zip(columns, arrays, strict=True):
                     _widen(column, array)
             except ValueError as error:
                 raise ValueError(f"counting rows from row {start:,}: {error}") from error
             codec.encode(arrays, places).values.contiguous().numpy().tofile(file)
-            visit(part)
-            start += len(part)
+            visit(chunk)
+            start += len(chunk)
     return np.memmap(path, np.float32, "r", shape=(start, len(columns)))
 
 
@@ -75,8 +75,8 @@ def _widen(column: Column, array: pa.Array) -> None:
         )
     elif isinstance(column, Category) and (is_new := column.encode(array) < 0).any():
         old, new = (
-            own.dictionary_decode() if pa.types.is_dictionary(own.type) else own
-            for own in (column.template, array.filter(is_new))
+            labels.dictionary_decode() if pa.types.is_dictionary(labels.type) else labels
+            for labels in (column.template, array.filter(is_new))
         )
         levels = pa.concat_arrays([old, pc.unique(new).cast(old.type)])
         if len(levels) > MAX_LEVELS:

@@ -15,10 +15,10 @@ from pandas.tseries.api import guess_datetime_format
 from .frames import distinct
 from .reading import Reading, unescaped
 
-GAPS = ("NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#N/A", "<NA>", "?")
+MARKERS = ("NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#N/A", "<NA>", "?")
 """In any column of a CSV file. In a data frame these are labels, unless the rest of the column is numbers."""
-_GAPS_AMONG_NUMBERS = {
-    *map(str.lower, GAPS),
+_MARKERS_AMONG_NUMBERS = {
+    *map(str.lower, MARKERS),
     "none",
     "nat",
     "missing",
@@ -68,8 +68,10 @@ class Text:
         self.values = pc.utf8_normalize(pc.utf8_trim_whitespace(self.raw), "NFC")
         self.counts = np.bincount(self.places, minlength=len(values) + 1)[:-1]
         stated = self.reading.missing
-        self.is_gap = _is_in(self.values, ["", *(stated or ())])
-        self.is_marker = self.is_gap | _is_in(pc.utf8_lower(self.values), _GAPS_AMONG_NUMBERS if stated is None else ())
+        self.is_missing = _is_in(self.values, ["", *(stated or ())])
+        self.is_marker = self.is_missing | _is_in(
+            pc.utf8_lower(self.values), _MARKERS_AMONG_NUMBERS if stated is None else ()
+        )
         self.digits = digits = self.values
         if _matches(digits, r"\pN").any() and _matches(digits, r"[^\d.,eE+-]|\d-$")[~self.is_marker].any():
             digits = pc.utf8_normalize(digits, "NFKC")
@@ -77,8 +79,8 @@ class Text:
                 self.digits = digits = pc.replace_substring_regex(digits, pattern, plain)
         self.is_number = {point: _matches(digits, pattern) for point, pattern in _NUMBERS.items()}
 
-    def _spread(self, values: pa.Array, is_gap: np.ndarray) -> pa.Array:
-        return values.take(pa.array(self.places, mask=np.append(is_gap, True)[self.places]))
+    def _spread(self, values: pa.Array, is_missing: np.ndarray) -> pa.Array:
+        return values.take(pa.array(self.places, mask=np.append(is_missing, True)[self.places]))
 
     def _error(self, is_bad: np.ndarray, problem: str) -> ValueError:
         row = int(np.append(is_bad, False)[self.places].argmax())
@@ -101,7 +103,9 @@ class Text:
             return False
         is_few = is_number.sum() <= 20 and not _matches(self.digits, r"\d[.,]\d")[is_number].any()
         if (is_number | self.is_marker).all():  # in a data frame, a few whole numbers were made text on purpose
-            return is_number.any() and (self.is_from_file or not is_few or bool((self.is_marker & ~self.is_gap).any()))
+            return is_number.any() and (
+                self.is_from_file or not is_few or bool((self.is_marker & ~self.is_missing).any())
+            )
         strays = self.counts[~is_number & ~self.is_marker]
         return self.share(is_number) >= (0.9 if len(strays) > 3 else 0.5) and (
             not is_few or strays.sum() == 1 < is_number.sum()
@@ -116,11 +120,11 @@ class Text:
             and (has_comma := _matches(self.digits, ",")).any()
         ):
             raise self._error(has_comma, 'whose comma may mark decimals or thousands; set decimal to "," or "."')
-        point = point or max(self.is_number, key=lambda own: self.is_number[own].sum())
+        point = point or max(self.is_number, key=lambda mark: self.is_number[mark].sum())
         if (is_stray := ~self.is_number[point] & ~self.is_marker).any():
             raise self._error(
                 is_stray,
-                "among numbers. If that marks a gap, list it in missing; if the column is labels, list it in "
+                "among numbers. If that marks a missing cell, list it in missing; if the column is labels, list it in "
                 "categorical; if the header lies further down, set skip_rows",
             )
         if (is_infinite := _matches(self.digits, "[fF]") & ~self.is_marker).any():
@@ -160,7 +164,9 @@ class Text:
         forms = [self.reading.date_format, "ISO8601"] if self.reading.date_format else guesses
         has_zone = bool(_matches(self.values, r"\d:\d\d.*(Z|[-+]\d\d:?\d\d)$").any())
         readings = {form: pd.to_datetime(texts, format=form, errors="coerce", utc=has_zone) for form in forms if form}
-        if not (readings := {form: own for form, own in readings.items() if self.share(own.notna().to_numpy()) > 0}):
+        if not (
+            readings := {form: parsed for form, parsed in readings.items() if self.share(parsed.notna().to_numpy()) > 0}
+        ):
             return None
         best = max(readings, key=lambda form: (readings[form].notna().sum(), form == known))
         if (is_stray := readings[best].isna().to_numpy() & ~self.is_marker).any():
@@ -176,22 +182,23 @@ class Text:
         return self._spread(pa.array(readings[best]), self.is_marker), best
 
     def labels(self, known: Collection[Any] = ()) -> pa.Array:
-        """A level that is `known` is never taken for a gap."""
+        """A level that is `known` is never taken for a missing cell."""
         if not self.is_from_file:
             return (
                 self.array
                 if self.reading.missing is None
-                else self._spread(self.raw, self.is_gap).cast(self.array.type)
+                else self._spread(self.raw, self.is_missing).cast(self.array.type)
             )
         values = self.values
         if _matches(values, "^'").any():
             values = pa.array(map(unescaped, values.to_pylist()), values.type)
         return self._spread(
-            values, self.is_gap | _is_in(values, set(GAPS).difference(known) if self.reading.missing is None else ())
+            values,
+            self.is_missing | _is_in(values, set(MARKERS).difference(known) if self.reading.missing is None else ()),
         )
 
     def odd_markers(self, parsed: pa.Array) -> list[str]:
-        """The texts that became gaps in `parsed`, other than the commonest spellings."""
+        """The texts that became missing cells in `parsed`, other than the commonest spellings."""
         lost = np.unique(self.places[parsed.is_null().to_numpy(zero_copy_only=False)])
         texts = self.values.take(lost[lost < len(self.values)]).to_pylist()
         return sorted(set(texts) - {"", "NA", "NaN", "nan", *(self.reading.missing or ())})

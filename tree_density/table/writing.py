@@ -12,22 +12,24 @@ from ..files import replacing
 from .reading import escaped, is_parquet
 
 
-def write_table(parts: Iterable[pd.DataFrame], path: str | os.PathLike[str] | None, escape: bool = True) -> None:
+def write_table(chunks: Iterable[pd.DataFrame], path: str | os.PathLike[str] | None, escape: bool = True) -> None:
     """Write the `parts` of a table to standard output, or to a file that is replaced only once it is whole."""
     if path is None:
-        for number, part in enumerate(parts):
-            (_escaped(part) if escape else part).to_csv(sys.stdout, index=False, header=not number, lineterminator="\n")
+        for number, chunk in enumerate(chunks):
+            (_escaped(chunk) if escape else chunk).to_csv(
+                sys.stdout, index=False, header=not number, lineterminator="\n"
+            )
         return
     with replacing(path) as partial:
         if is_parquet(path):
-            tables = (pa.Table.from_pandas(part, preserve_index=False) for part in parts)
+            tables = (pa.Table.from_pandas(chunk, preserve_index=False) for chunk in chunks)
             with pyarrow.parquet.ParquetWriter(partial, (first := next(tables)).schema) as writer:
                 writer.write(first)
                 for table in tables:
                     writer.write(table.cast(first.schema))
         else:
-            for number, part in enumerate(parts):
-                (_escaped(part) if escape else part).to_csv(
+            for number, chunk in enumerate(chunks):
+                (_escaped(chunk) if escape else chunk).to_csv(
                     partial, index=False, header=not number, mode="a" if number else "w"
                 )
 
@@ -35,6 +37,6 @@ def write_table(parts: Iterable[pd.DataFrame], path: str | os.PathLike[str] | No
 def _escaped(table: pd.DataFrame) -> pd.DataFrame:
     table = table.copy(deep=False)
     for name in table.select_dtypes(exclude=["number", "bool", "datetime", "datetimetz", "timedelta"]):
-        changed = {value: own for value in table[name].dropna().unique() if (own := escaped(value)) is not value}
+        changed = {value: safe for value in table[name].dropna().unique() if (safe := escaped(value)) is not value}
         table[name] = table[name].astype(object).replace(changed) if changed else table[name]
     return table.rename(columns=escaped)
