@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import tree_density as td
-from tests.helpers import BRIEF, chain, gaussian_chain, with_gaps
+from tests.helpers import BRIEF, chain, gaussian_chain, shaken, with_gaps
 from tree_density.randomness import foreign_draws, seeded
 from tree_density.tensors import as_tensor
 
@@ -75,6 +75,29 @@ def test_fits_repeat_under_threads(factor, untouched):
 
     first, second, other = untouched(lambda: in_threads(fit, [3, 3, 4]))
     assert first.equal(second) and not first.equal(other)
+
+
+@pytest.mark.parametrize("components", [1, 2])
+@pytest.mark.parametrize("edges", [chain(4), [(0, 1), (0, 2), (1, 2), (2, 3)]])
+def test_threads_share_one_distribution(edges, components, untouched):
+    model = shaken(td.TreeDensity(edges, discrete=[0], components=components))
+    x, f = with_gaps(model().sample((6,)), 0.3), model().with_tolerance(0.3)
+
+    def ask(number):
+        with seeded(number % 2), torch.set_grad_enabled(number % 4 < 2):
+            given = f.condition(x)
+            return torch.cat([f.log_prob(x)[:, None], given.mean, given.sample(), f.sample((6,))], 1).detach()
+
+    found = untouched(lambda: in_threads(ask, range(4)))
+    torch.testing.assert_close(found, [ask(0), ask(1)] * 2)
+
+
+def test_a_backward_pass_that_recomputes_draws_sees_the_same_noise():
+    model = shaken(td.TreeDensity([(0, 1), (0, 2), (1, 2)], factor="gaussian"))
+    given = model().condition(torch.full((20_000, 3), torch.nan))
+    squares = (given.rsample() - given.mean).square().sum()
+    (slopes,) = torch.autograd.grad(squares, [group.factor.log_scale.bias for group in model.groups])
+    assert slopes.sum().item() == pytest.approx(2 * squares.item())  # they scale with all the variances together
 
 
 @pytest.mark.parametrize("method", ["sample", "rsample"])

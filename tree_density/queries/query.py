@@ -11,6 +11,7 @@ from torch import Tensor
 from ..evaluation.batches import batch_shape
 from ..evaluation.factorisation import Factorisation
 from ..inference.states import IMPOSSIBLE
+from ..randomness import replayable
 from ..tensors import index, per_chunk, recomputed, spans
 from .base import Engine, Evidence
 from .choice import choose_engine, route_rows
@@ -98,14 +99,21 @@ class Query:
         """From the order of `_tasks` to that of the rows, along the last axis."""
         return results[..., torch.cat([rows for _, rows in self._routes]).argsort()] if self._routes else results
 
-    def _each(self, answer: Callable[[Engine, Evidence], Tensor], shape: tuple[int, ...], draws: int = 1) -> Tensor:
+    def _each(
+        self,
+        answer: Callable[[Engine, Evidence], Tensor],
+        shape: tuple[int, ...],
+        draws: int = 1,
+        is_random: bool = False,
+    ) -> Tensor:
         """The blocks' answers, of which each is `shape` followed by its rows."""
         if not self.shape.numel():
             return self.loc.new_empty(*shape, 0)
-        answers = [
-            recomputed(answer, engine, block, if_=engine.is_heavy and self.shape.numel() * engine.cost > 1 << 19)
-            for engine, block in self._tasks(draws)
-        ]
+        answers = []
+        for engine, block in self._tasks(draws):
+            is_repeated = torch.is_grad_enabled() and engine.is_heavy and self.shape.numel() * engine.cost > 1 << 19
+            function = replayable(answer) if is_random and is_repeated else answer
+            answers.append(recomputed(function, engine, block, if_=is_repeated))
         return answers[0] if len(answers) == 1 and not self._routes else self._in_order(torch.cat(answers, -1))
 
     def log_evidence(self) -> Tensor:
@@ -209,7 +217,10 @@ class Query:
         step = min(per_chunk(engine.cost, self.loc.device, 4 * engine.block_cells) for engine in engines)
 
         def draw(draws: int) -> Tensor:
-            return self._each(lambda engine, block: engine.sample(block, draws).permute(2, 0, 1), (draws, size), draws)
+            def answer(engine: Engine, evidence: Evidence) -> Tensor:
+                return engine.sample(evidence, draws).permute(2, 0, 1)
+
+            return self._each(answer, (draws, size), draws, is_random=True)
 
         chunks = [self._rows(draw(span.stop - span.start).mT) for span in spans(count, step)]
         return torch.cat([self.loc.new_empty(0, self.shape.numel(), size), *chunks])
