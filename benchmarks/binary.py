@@ -19,18 +19,18 @@ def deeprob_fit(x):
 def compare(train, test, device, repeats):
     """Our times and deeprob-kit's to fit, score and sample, and the two models."""
     floats, test_floats = train.astype(np.float32), test.astype(np.float32)
-    gaps = np.full_like(test_floats, np.nan)
+    blank = np.full_like(test_floats, np.nan)
     codes, test_codes = torch.tensor(train, device=device), torch.tensor(test, device=device)
     ours, our_fit = timed(lambda: td.fit(codes), repeats)
-    theirs, their_fit = timed(lambda: deeprob_fit(floats), repeats)
+    peer, peer_fit = timed(lambda: deeprob_fit(floats), repeats)
     with torch.no_grad():
         jobs = [
             lambda: ours().log_prob(test_codes),
-            lambda: theirs.log_likelihood(test_floats),
+            lambda: peer.log_likelihood(test_floats),
             lambda: ours().sample((len(test),)),
-            lambda: theirs.sample(gaps),
+            lambda: peer.sample(blank),
         ]
-        return np.array([our_fit, their_fit, *(timed(job, repeats)[1] for job in jobs)]), ours, theirs
+        return np.array([our_fit, peer_fit, *(timed(job, repeats)[1] for job in jobs)]), ours, peer
 
 
 TIMES = ("fit", "deeprob-kit", "score", "deeprob-kit", "sample", "deeprob-kit")
@@ -39,16 +39,16 @@ TIMES = ("fit", "deeprob-kit", "score", "deeprob-kit", "sample", "deeprob-kit")
 def twenty(options):
     """mean test log-likelihoods, and milliseconds to fit, to score the test rows and to draw as many"""
     header("data", "add-one tree", "default", "deeprob-kit", *TIMES)
-    total = 0
+    ratios = []
     for name, path in files(options, "binary", "*.npz"):
         train, test = np.load(path)["train"], np.load(path)["test"]
-        times, ours, theirs = compare(train, test, options.device, repeats=5)
+        times, ours, peer = compare(train, test, options.device, repeats=5)
         classical = td.fit(train, penalty="none", smoothing=1)
         scores = [model().log_prob(test).mean().item() for model in (classical, ours)]
-        row(name, *scores, float(theirs.log_likelihood(test.astype(np.float32)).mean()), *1000 * times)
-        total += times
-    row("total", "", "", "", *1000 * total)
-    print("\nspeed-ups to fit, score and sample:", (total[1::2] / total[::2]).round(1))
+        row(name, *scores, float(peer.log_likelihood(test.astype(np.float32)).mean()), *1000 * times)
+        ratios.append(times[1::2] / times[::2])
+    print("\nmedian speed-ups to fit, score and sample:", np.median(ratios, 0).round(1))
+    print("sets on which we are slower:", (np.array(ratios) < 1).sum(0))
 
 
 def large(options):
@@ -73,9 +73,9 @@ def slow_peers(options):
             frame, codes = pd.DataFrame(train).rename(columns=str), torch.tensor(train).int()
             ours, fit = timed(lambda: td.fit(codes), 5)
             _, pgmpy = timed(lambda: TreeSearch(frame, root_node="0").estimate(show_progress=False))
-            theirs, pomegranate = timed(lambda: BayesianNetwork(algorithm="chow-liu").fit(codes))
+            peer, pomegranate = timed(lambda: BayesianNetwork(algorithm="chow-liu").fit(codes))
             with torch.no_grad():
-                scoring = [timed(lambda: score(codes), 3)[1] for score in (ours().log_prob, theirs.log_probability)]
+                scoring = [timed(lambda: score(codes), 3)[1] for score in (ours().log_prob, peer.log_probability)]
             row(name, *1000 * np.array([fit, pgmpy, pomegranate, *scoring]))
 
 

@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 
 import tree_density as td
+from tree_density.factors.transform_fitting import fit_transform
 
 from .common import QUIET, arguments, files, header, planted_values, row, timed
 
@@ -21,7 +22,7 @@ def prepare(table, seed=0):
         column += np.median(np.diff(np.unique(column))) * random.uniform(-0.5, 0.5, len(column))
     x = random.permutation(x)[:12_000]
     train, test = np.split(x, [len(x) * 4 // 5])
-    return [(part - train.mean(0)) / train.std(0) for part in (train, test)]
+    return [(rows - train.mean(0)) / train.std(0) for rows in (train, test)]
 
 
 def tables(options):
@@ -41,20 +42,38 @@ def unseen_tables():
 
 
 def our_scores(train, test, device, **options):
-    train, test = (torch.tensor(part, dtype=torch.float32, device=device) for part in (train, test))
+    train, test = (torch.tensor(x, dtype=torch.float32, device=device) for x in (train, test))
     model, seconds = timed(lambda: td.fit(train, discrete=[], training=QUIET, **options))
     with torch.no_grad():
         return model().log_prob(test).double().cpu().numpy(), seconds
 
 
-def vine_scores(train, test, **controls):
+def fit_vine(train, depth):
+    """A vine of nonparametric pair copulas, truncated after `depth` trees."""
     import pyvinecopulib as pv
     from pyvinecopulib.sklearn import VineDensity
 
-    controls = pv.FitControlsVinecop(family_set=[pv.BicopFamily.tll], num_threads=torch.get_num_threads(), **controls)
-    vine, seconds = timed(lambda: VineDensity(controls=controls).fit(train))
+    families, threads = [pv.BicopFamily.tll], torch.get_num_threads()
+    controls = pv.FitControlsVinecop(family_set=families, trunc_lvl=depth, num_threads=threads)
+    return VineDensity(controls=controls).fit(train)
+
+
+def vine_scores(vine, x):
     with warnings.catch_warnings(action="ignore"):  # it takes the logarithm of 0 in the tails
-        return np.asarray(vine.score_samples(test)), seconds
+        return np.asarray(vine.score_samples(x))
+
+
+def tuned_vine(train):
+    """The vine whose truncation scores best on a tenth of the rows, refitted to all; and its number of trees."""
+    held_out, rows = np.split(train, [len(train) // 10])
+    deepest = min(rows.shape[1] - 1, 5 if rows.shape[1] > 100 else 20)  # wide tables overfit after a few trees
+    vine, scores = fit_vine(rows, deepest), []
+    for depth in range(deepest, 0, -1):  # trees are fitted in turn, so a truncated vine needs no refit
+        vine.distribution_.vinecop.truncate(depth)
+        scores.append(vine_scores(vine, held_out))
+    scores = np.array(scores)
+    depth = deepest - int(scores[:, np.isfinite(scores).all(0)].mean(1).argmax())
+    return fit_vine(train, depth), depth
 
 
 def spline_flow(train):
@@ -85,7 +104,8 @@ def trees(options):
     header("data", "gaussian", "neural", "flow", "seconds", "one-tree vine", "seconds", "its infinite rows", "margin")
     for name, train, test in [*tables(options), *([] if options.only else unseen_tables())]:
         ours = [our_scores(train, test, options.device, factor=factor) for factor in ("gaussian", "neural", "flow")]
-        vine, seconds = vine_scores(train, test, trunc_lvl=1)
+        fitted, seconds = timed(lambda: fit_vine(train, 1))
+        vine = vine_scores(fitted, test)
         finite = np.isfinite(vine)
         margin = (ours[-1][0] - vine)[finite].mean()
         row(
@@ -114,39 +134,52 @@ def gaussian_mixture(train):
         )
 
 
-def networks(options):
-    """mean held-out log-density with `max_parents="auto"`; the vine's counts only its finite rows"""
-    header("data", "ours", "seconds", "spline flow", "seconds", "full vine", "seconds", "Gaussian mixture", "seconds")
+def transformed_mixture_score(train, test):
+    """A tuned Gaussian mixture of the normal scores that our marginal transform gives, with its log-Jacobian."""
+    train, test = torch.tensor(train.T.copy()), torch.tensor(test.T.copy())
+    curve = fit_transform(train)[0]
+    scores, log_slopes = curve.scores(test)
+    return gaussian_mixture(curve.scores(train)[0].T.numpy()).score(scores.T.numpy()) + log_slopes.sum(0).mean().item()
+
+
+def flows(options):
+    """mean held-out log-density of zuko's spline flow"""
+    header("data", "spline flow", "seconds")
     for name, train, test in tables(options):
-        ours, seconds = our_scores(train, test, options.device, max_parents="auto")
-        flow, flow_seconds = timed(lambda: spline_flow(train))
+        flow, seconds = timed(lambda: spline_flow(train))
         with torch.no_grad():
-            flow_score = flow().log_prob(torch.tensor(test).float()).mean().item()
-        # A full vine on hundreds of variables takes hours, and overfits; there it gets five trees.
-        vine, vine_seconds = vine_scores(train, test, **({"trunc_lvl": 5} if train.shape[1] > 100 else {}))
-        mixture, mixture_seconds = timed(lambda: gaussian_mixture(train))
-        peers = (
-            flow_score,
-            flow_seconds,
-            vine[np.isfinite(vine)].mean(),
-            vine_seconds,
-            mixture.score(test),
-            mixture_seconds,
-        )
-        row(name, ours.mean(), seconds, *peers)
+            row(name, flow().log_prob(torch.tensor(test).float()).mean().item(), seconds)
+
+
+def vines(options):
+    """the same of a vine with a tuned truncation, over the rows that it scores finitely"""
+    header("data", "vine", "trees", "infinite rows", "seconds")
+    for name, train, test in tables(options):
+        (vine, depth), seconds = timed(lambda: tuned_vine(train))
+        scores = vine_scores(vine, test)
+        row(name, scores[np.isfinite(scores)].mean(), depth, (~np.isfinite(scores)).sum(), seconds)
+
+
+def gaussians(options):
+    """the same of a tuned Gaussian mixture, without and with a marginal transform"""
+    header("data", "Gaussian mixture", "seconds", "transformed", "seconds")
+    for name, train, test in tables(options):
+        plain = timed(lambda: gaussian_mixture(train).score(test))
+        row(name, *plain, *timed(lambda: transformed_mixture_score(train, test)))
 
 
 def best(options):
     """mean held-out log-density of the single network, and with `components="auto"` too"""
-    header("data", "network", "seconds", "best fit", "components", "seconds")
+    header("data", "network", "seconds", "best fit", "standard error", "components", "seconds")
     for name, train, test in tables(options):
         cells, x = [name], torch.tensor(train, dtype=torch.float32, device=options.device)
         for components in 1, "auto":
             settings = {"discrete": [], "max_parents": "auto", "components": components, "training": QUIET}
             model, seconds = timed(lambda: td.fit(x, **settings))
             with torch.no_grad():
-                score = model().log_prob(test).double().mean().item()
-            cells += [score, *[model.components] * (components == "auto"), seconds]
+                scores = model().log_prob(test).double()
+            details = [scores.std().item() / len(test) ** 0.5, model.components] if components == "auto" else []
+            cells += [scores.mean().item(), *details, seconds]
         row(*cells)
 
 
@@ -165,9 +198,9 @@ def flow_speed(options):
         row("held-out log-density", scores.mean(), flow().log_prob(test).mean().item(), "")
         x = planted_values(2000, 100, links)[0]
         ours = td.fit(x, training=QUIET, device=options.device)()
-        theirs = zuko.flows.NSF(100, transforms=3, hidden_features=(128, 128))()
+        peer = zuko.flows.NSF(100, transforms=3, hidden_features=(128, 128))()
         for job, argument in ("sample", (1000,)), ("rsample", (1000,)), ("log_prob", x[:1000]):
-            times = [timed(lambda: getattr(f, job)(argument), 2)[1] for f in (ours, theirs)]
+            times = [timed(lambda: getattr(f, job)(argument), 2)[1] for f in (ours, peer)]
             row(f"{job}, 1,000 x 100", *times, times[1] / times[0])
 
 
@@ -186,4 +219,15 @@ def steps(options):
 
 
 if __name__ == "__main__":
-    arguments(__doc__, {"trees": trees, "networks": networks, "best": best, "flow-speed": flow_speed, "steps": steps})
+    arguments(
+        __doc__,
+        {
+            "trees": trees,
+            "best": best,
+            "flows": flows,
+            "vines": vines,
+            "gaussians": gaussians,
+            "flow-speed": flow_speed,
+            "steps": steps,
+        },
+    )

@@ -14,7 +14,7 @@ import torch
 import tree_density as td
 
 from .common import QUIET, arguments, header, planted_codes, planted_values, row, timed
-from .queries import with_gaps
+from .queries import with_missing
 
 SIZES = (300, 6), (8000, 24), (80_000, 24)
 COLUMNS = [f"{rows:,} x {size}" for rows, size in SIZES]
@@ -27,20 +27,22 @@ def best_time(job):
 
 
 def report(cases):
-    """`cases(rows, size)` maps each job's name to its function, and perhaps to a rival's name and function."""
-    header("job", *COLUMNS, "rival", "its time over ours")
+    """`cases(rows, size)` maps each job's name to its function, and perhaps to a peer's name and function."""
+    header("job", *COLUMNS, "peer", "its time over ours")
     results = {}
     for rows, size in SIZES:
         torch.manual_seed(rows)
-        for name, (job, *rival) in cases(rows, size).items():
+        for name, (job, *peer_job) in cases(rows, size).items():
             ours = best_time(job)
-            results.setdefault(name, []).append((ours, rival and rival[0], rival and best_time(rival[1]) / ours))
-    for name, own in results.items():
-        ratios = ", ".join(f"{ratio:.2g}" if ratio < 10 else f"{ratio:.0f}" for _, _, ratio in own if ratio)
+            results.setdefault(name, []).append(
+                (ours, peer_job and peer_job[0], peer_job and best_time(peer_job[1]) / ours)
+            )
+    for name, sizes in results.items():
+        ratios = ", ".join(f"{ratio:.2g}" if ratio < 10 else f"{ratio:.0f}" for _, _, ratio in sizes if ratio)
         row(
             name,
-            *(f"{1000 * seconds:,.1f}" if seconds < 0.1 else f"{1000 * seconds:,.0f}" for seconds, _, _ in own),
-            own[0][1] or "",
+            *(f"{1000 * seconds:,.1f}" if seconds < 0.1 else f"{1000 * seconds:,.0f}" for seconds, _, _ in sizes),
+            sizes[0][1] or "",
             ratios,
         )
 
@@ -55,7 +57,7 @@ def frame_of(rows, size):
 
 @torch.no_grad()
 def tensors(options):
-    """milliseconds. Rows with gaps have a tenth of their cells missing, and flows are asked about a tenth as many"""
+    """milliseconds. Incomplete rows lack a tenth of their cells, and flows are asked about a tenth as many"""
     from .binary import deeprob_fit
 
     def cases(rows, size):
@@ -64,7 +66,7 @@ def tensors(options):
             planted_values(rows, size, ("linear", "quadratic"))[0].to(options.device),
         )
         floats, product = codes.float().cpu().numpy(), ("x.T @ x", lambda: values.T @ values)
-        peer, blank, gappy = deeprob_fit(floats), floats * float("nan"), with_gaps(codes, 0.1).cpu().numpy()
+        peer, blank, incomplete = deeprob_fit(floats), floats * float("nan"), with_missing(codes, 0.1).cpu().numpy()
         jobs = {
             "information, codes": (lambda: td.mutual_information(codes), *product),
             "information, numbers": (lambda: td.mutual_information(values),),
@@ -76,11 +78,11 @@ def tensors(options):
             "fit, flow": (lambda: td.fit(values, training=QUIET),),
             "fit, 4 Gaussian components": (lambda: td.fit(values, factor="gaussian", components=4),),
         }
-        rivals = {
+        peer_jobs = {
             "score": lambda: peer.log_likelihood(floats),
             "sample": lambda: peer.sample(blank),
-            "score with gaps": lambda: peer.log_likelihood(gappy),
-            "mode given gaps": lambda: peer.mpe(gappy),
+            "score incomplete rows": lambda: peer.log_likelihood(incomplete),
+            "mode of missing cells": lambda: peer.mpe(incomplete),
         }
         models = {
             "tables": td.fit(codes),
@@ -89,16 +91,16 @@ def tensors(options):
         }
         for kind, model in models.items():
             x = codes if kind == "tables" else values
-            holes = with_gaps(x[: rows // (10 if kind == "flow" else 1)], 0.1)
-            own = {
+            partial = with_missing(x[: rows // (10 if kind == "flow" else 1)], 0.1)
+            calls = {
                 "score": lambda m=model, x=x: m().log_prob(x),
                 "sample": lambda m=model: m().sample((rows,)),
-                "score with gaps": lambda m=model, x=holes: m().log_prob(x),
-                "mode given gaps": lambda m=model, x=holes: m().condition(x).mode,
+                "score incomplete rows": lambda m=model, x=partial: m().log_prob(x),
+                "mode of missing cells": lambda m=model, x=partial: m().condition(x).mode,
             }
             jobs |= {
-                f"{name}, {kind}": (job, *(("deeprob-kit", rivals[name]) if kind == "tables" else ()))
-                for name, job in own.items()
+                f"{name}, {kind}": (job, *(("deeprob-kit", peer_jobs[name]) if kind == "tables" else ()))
+                for name, job in calls.items()
             }
         return jobs
 
@@ -117,9 +119,9 @@ def tables(options):
 
         def cases(rows, size):
             data = frame_of(rows, size)
-            model, holes = (
+            model, partial = (
                 td.fit_table(data, training=QUIET),
-                data.head(rows // 10).mask(lambda own: torch.rand(own.shape).numpy() < 0.1),
+                data.head(rows // 10).mask(lambda rows: torch.rand(rows.shape).numpy() < 0.1),
             )
             data.to_csv(path, index=False)
             bare = (
@@ -131,7 +133,7 @@ def tables(options):
                 "score": (lambda: model.score(data),),
                 "sample": (lambda: model.sample(rows),),
                 "sample, given a cell": (lambda: model.sample(rows, {"c1": 0.5}),),
-                "impute": (lambda: model.impute(holes),),
+                "impute": (lambda: model.impute(partial),),
                 "query": (lambda: model.query("c2", {"c0": "a"}),),
                 "save": (lambda: model.save(model_path),),
                 "load": (lambda: td.load(model_path),),

@@ -17,7 +17,7 @@ import tree_density as td
 from . import posteriors
 from .common import arguments, header, row, timed
 
-RIVALS = {
+PEERS = {
     "AutoNormal": autoguide.AutoNormal,
     "low rank": autoguide.AutoLowRankMultivariateNormal,
     "full rank": autoguide.AutoMultivariateNormal,
@@ -26,6 +26,7 @@ RIVALS = {
 }
 RATES = 0.1, 0.02, 0.004
 SEEDS = 3
+MOST_DENSE = 2000  # latents, for a guide with a dense matrix
 
 
 def train(model, name, rate, seed, seconds):
@@ -34,35 +35,54 @@ def train(model, name, rate, seed, seconds):
     torch.manual_seed(seed)
     began = time.perf_counter()
     options = {} if name in ("AutoTree", "IAF") else {"init_loc_fn": autoguide.init_to_feasible}
-    guide = RIVALS.get(name, td.AutoTree)(model, **options)
+    guide = PEERS.get(name, td.AutoTree)(model, **options)
     optimiser = pyro.optim.Adam({"lr": rate, "betas": (0.9, 0.99)})
     svi = SVI(model, guide, optimiser, Trace_ELBO())
     try:
         guide()
         while (spent := (time.perf_counter() - began) / seconds) < 1:
-            for own in optimiser.optim_objs.values():
-                own.param_groups[0]["lr"] = rate * 0.01 ** (spent**2)
+            for adam in optimiser.optim_objs.values():
+                adam.param_groups[0]["lr"] = rate * 0.01 ** (spent**2)
             svi.step()
-        torch.manual_seed(0)
-        draws = 50 if name == "IAF" and guide.latent_dim > 1000 else 200
-        terms = -np.array([Trace_ELBO().loss(model, guide) for _ in range(draws)])
-        # A guide that has blown up can overflow to a bound that is absurdly high.
-        elbo = terms.mean() if terms.max() - np.median(terms) < 1e4 else math.nan
+        return elbo_of(model, guide, 50 if name == "IAF" and guide.latent_dim > 1000 else 200), guide
     except (ValueError, RuntimeError):  # it diverged
-        elbo = math.nan
-    return elbo if math.isfinite(elbo) else -math.inf, guide
+        return -math.inf, guide
+
+
+def elbo_of(model, guide, draws):
+    torch.manual_seed(0)
+    terms = -np.array([Trace_ELBO().loss(model, guide) for _ in range(draws)])
+    # A guide that has blown up can overflow to a bound that is absurdly high.
+    return terms.mean() if np.isfinite(terms).all() and terms.max() - np.median(terms) < 1e4 else -math.inf
+
+
+def laplace_guide(model):
+    """`AutoLaplaceApproximation`, with its mode found by L-BFGS."""
+    pyro.clear_param_store()
+    guide = autoguide.AutoLaplaceApproximation(model, init_loc_fn=autoguide.init_to_feasible)
+    guide()
+    optimiser = torch.optim.LBFGS(guide.parameters(), max_iter=1000, line_search_fn="strong_wolfe")
+
+    def closure():
+        optimiser.zero_grad()
+        loss = Trace_ELBO().differentiable_loss(model, guide)
+        loss.backward()
+        return loss
+
+    optimiser.step(closure)
+    return guide.laplace_approximation()
 
 
 def errors(model, guide, path):
     """The mean errors of the means (in reference standard deviations) and of the log standard deviations."""
     reference = dict(np.load(path))
     draws = pyro.infer.Predictive(model, guide=guide, num_samples=1000, return_sites=list(reference))()
-    ours, theirs = (
-        np.hstack([np.asarray(own[name]).reshape(len(own[name]), -1) for name in reference])
-        for own in (draws, reference)
+    found, expected = (
+        np.hstack([np.asarray(sites[name]).reshape(len(sites[name]), -1) for name in reference])
+        for sites in (draws, reference)
     )
-    means = np.abs(ours.mean(0) - theirs.mean(0)) / theirs.std(0)
-    return f"{means.mean():.2f} / {np.abs(np.log(ours.std(0) / theirs.std(0))).mean():.2f}"
+    means = np.abs(found.mean(0) - expected.mean(0)) / expected.std(0)
+    return f"{means.mean():.2f} / {np.abs(np.log(found.std(0) / expected.std(0))).mean():.2f}"
 
 
 def cases(data):
@@ -72,26 +92,31 @@ def cases(data):
     found = {name: (model, evidence, folder / "none") for name, model, evidence in posteriors.known_evidence()}
     returns = json.loads((folder / "sp500_sv" / "data.json").read_text())["y"]
     found["volatility 1,000"] = posteriors.volatility(torch.tensor(returns[:1000])), 0, folder / "none"
-    for name, own, model in posteriors.posteriordb(folder):
-        found[name] = model, 0, folder / own / "reference_draws.npz"
+    for name, source, model in posteriors.posteriordb(folder):
+        found[name] = model, 0, folder / source / "reference_draws.npz"
     return found
 
 
+def latents_of(model):
+    guide = td.AutoTree(model, structure=[], setup_rounds=0)
+    guide()
+    return guide.latent_dim
+
+
 def contest(job):
-    """Every guide at every rate, and then AutoTree and the best rival at their best rates on more seeds."""
+    """Every guide at every rate, and then AutoTree and the best peer at their best rates on more seeds."""
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     pyro.enable_validation(False)
     data, case = job
     model, evidence, reference = cases(data)[case]
-    sizer = td.AutoTree(model, structure=[], setup_rounds=0)
-    sizer()
-    seconds = 2 if sizer.latent_dim < 50 or evidence else 5 if sizer.latent_dim < 2000 else 10
-    names = ["AutoTree", *RIVALS] if sizer.latent_dim < 2000 else ["AutoTree", "AutoNormal", "low rank"]
+    latents = latents_of(model)
+    seconds = 2 if latents < 50 or evidence else 5 if latents < 2000 else 10
+    names = ["AutoTree", *PEERS] if latents <= MOST_DENSE else ["AutoTree", "AutoNormal", "low rank"]
     best = {name: max((train(model, name, rate, 0, seconds)[0], rate) for rate in RATES) for name in names}
-    rival = max(names[1:], key=best.get)
+    peer = max(names[1:], key=best.get)
     means, accuracy = [], []
-    for name in "AutoTree", rival:
+    for name in "AutoTree", peer:
         elbos, guides = [best[name][0]], []
         for seed in range(1, SEEDS):
             elbo, guide = train(model, name, best[name][1], seed, seconds)
@@ -99,18 +124,33 @@ def contest(job):
             guides.append(guide)
         means.append(f"{np.mean(elbos) - evidence:.2f} ± {np.std(elbos, ddof=1):.2f}")
         accuracy.append(errors(model, guides[-1], reference) if reference.exists() else "")
-    return (case, sizer.latent_dim, seconds, means[0], rival, means[1], best["AutoNormal"][0] - evidence, *accuracy)
+    return (case, latents, seconds, means[0], peer, means[1], best["AutoNormal"][0] - evidence, *accuracy)
 
 
 def fit(options):
     """the ELBO, less the log-evidence where that is known, as the mean and deviation of three seeds"""
-    header(
-        "model", "latents", "seconds", "AutoTree", "best rival", "its ELBO", "AutoNormal", "our errors", "its errors"
-    )
+    header("model", "latents", "seconds", "AutoTree", "best peer", "its ELBO", "AutoNormal", "our errors", "its errors")
     jobs = [(options.data, case) for case in cases(options.data) if not options.only or case in options.only]
     with multiprocessing.get_context("spawn").Pool(torch.get_num_threads()) as pool:
         for line in pool.imap(contest, jobs):
             row(*line)
+    torch.set_default_dtype(torch.float32)
+
+
+def laplace(options):
+    """the same ELBO and errors of the Laplace approximation, which takes the time that it needs"""
+    header("model", "ELBO", "errors", "seconds")
+    with warnings.catch_warnings(action="ignore"), pyro.validation_enabled(False):
+        for case, (model, evidence, reference) in cases(options.data).items():
+            if (options.only and case not in options.only) or latents_of(model) > MOST_DENSE:
+                continue
+            try:
+                guide, seconds = timed(lambda: laplace_guide(model))
+                elbo = elbo_of(model, guide, 200) - evidence
+            except RuntimeError:  # as in a funnel, where the density grows without bound
+                row(case, "no mode found", "", "")
+            else:
+                row(case, elbo, errors(model, guide, reference) if reference.exists() else "", seconds)
     torch.set_default_dtype(torch.float32)
 
 
@@ -135,4 +175,4 @@ def cost(options):
 
 
 if __name__ == "__main__":
-    arguments(__doc__, {"cost": cost, "fit": fit})
+    arguments(__doc__, {"cost": cost, "fit": fit, "laplace": laplace})

@@ -29,9 +29,9 @@ def speed(options):
     x = planted_values(10_000, 100, LINKS)[0]
     array, x = x.double().numpy(), x.to(options.device)
     ours = timed(lambda: td.mutual_information(x), 3)[1]
-    theirs = timed(lambda: [mutual_info_regression(array[:, :i], array[:, i], n_jobs=-1) for i in range(1, 100)])[1]
+    peer = timed(lambda: [mutual_info_regression(array[:, :i], array[:, i], n_jobs=-1) for i in range(1, 100)])[1]
     header("ours", "scikit-learn", "ratio")
-    row(ours, theirs, theirs / ours)
+    row(ours, peer, peer / ours)
 
 
 if __name__ == "__main__":

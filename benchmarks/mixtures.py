@@ -33,41 +33,47 @@ PUBLISHED = {
 }
 
 
-def run(options, max_parents, rivals):
-    header("data", "ours", "standard error", *rivals, "components", "parents a node", "seconds")
-    wins, total = np.zeros(len(rivals), dtype=int), 0
+def run(options, max_parents, peers):
+    header("data", "ours", "standard error", *peers, "components", "parents a node", "seconds")
+    margins = []
     for name, path in files(options, "binary", "*.npz"):
         train, valid, test = (
-            torch.tensor(np.load(path)[own], device=options.device) for own in ("train", "valid", "test")
+            torch.tensor(np.load(path)[split], device=options.device) for split in ("train", "valid", "test")
         )
         model, seconds = timed(
             lambda: td.fit(train, max_parents=max_parents, components="auto", validation=valid, training=QUIET)
         )
         with torch.no_grad():
             scores = model().log_prob(test).double()
-        theirs, ours = [rival(*PUBLISHED[name]) for rival in rivals.values()], scores.mean().item()
+        published, ours = [peer(*PUBLISHED[name]) for peer in peers.values()], scores.mean().item()
+        error = scores.std().item() / len(test) ** 0.5
         parents = len(model.structure.edges) / len(model.structure)
         row(
             name,
             f"{ours:.3f}",
-            f"{scores.std() / len(test) ** 0.5:.2f}",
-            *theirs,
+            f"{error:.2f}",
+            *published,
             model.components,
             f"{parents:.1f}",
             f"{seconds:.0f}",
         )
-        wins, total = wins + (ours > np.array(theirs)), total + seconds
-    row("ours is higher on", "", "", *wins, "", "", f"{total:.0f}")
+        margins.append((ours - np.array(published)) / error)
+    for verdict, sign in ("higher", 1), ("lower", -1):
+        row(f"ours is {verdict} by two standard errors on", "", "", *(sign * np.array(margins) > 2).sum(0), "", "", "")
 
 
 def best(options):
     """mean test log-likelihood of max_parents="auto", components="auto\""""
-    run(options, "auto", {"ID-SPN or HCLT": lambda *own: max(own[1:3]), "best published": lambda *own: own[3]})
+    run(
+        options,
+        "auto",
+        {"ID-SPN or HCLT": lambda *scores: max(scores[1:3]), "best published": lambda *scores: scores[3]},
+    )
 
 
 def trees(options):
     """the same with one parent, so with exact queries"""
-    run(options, 1, {"mixture of trees": lambda *own: own[0]})
+    run(options, 1, {"mixture of trees": lambda *scores: scores[0]})
 
 
 def memory(options):

@@ -27,8 +27,8 @@ def draw(path, rows):
     levels = [len(reader.variable_states[name]) for name in number]
     random, x = np.random.default_rng(0), np.zeros((rows, len(number)), dtype=np.int64)
     for node in td.Structure(parents).order:
-        own = parents[node]
-        columns = np.ravel_multi_index(x[:, own].T, [levels[p] for p in own]) if own else np.zeros(rows, int)
+        given = parents[node]
+        columns = np.ravel_multi_index(x[:, given].T, [levels[p] for p in given]) if given else np.zeros(rows, int)
         cumulative = np.cumsum(reader.variable_cpds[reader.variable_names[node]], 0)[:, columns]
         x[:, node] = (cumulative < random.random(rows) * cumulative[-1]).sum(0)
     return x, dict(enumerate(levels)), td.Structure(parents)
@@ -86,8 +86,8 @@ def planted_network(rows, size, parents, binary):
     """Each variable is a noisy weighted sum of `parents` random earlier ones, thresholded if `binary`."""
     columns = torch.randn(size, rows)
     for child in range(size):
-        own = torch.randperm(child)[:parents]
-        value = columns[child] + (0.4 + 0.4 * torch.rand(len(own))) * torch.randn(len(own)).sign() @ columns[own]
+        given = torch.randperm(child)[:parents]
+        value = columns[child] + (0.4 + 0.4 * torch.rand(len(given))) * torch.randn(len(given)).sign() @ columns[given]
         columns[child] = value.sign() if binary else value / value.std()
     return (columns.T > 0).contiguous() if binary else columns.T.contiguous()
 
@@ -128,7 +128,12 @@ def optimum(options):
                     for parents in itertools.combinations(subset - {last}, min(limit, len(subset) - 1))
                 )
             found = [td.approximate(table, max_parents=count).structure for count in (limit, 1)]
-            shares.append([sum(itertools.starmap(weight, enumerate(own.parents))) / best[subsets[-1]] for own in found])
+            shares.append(
+                [
+                    sum(itertools.starmap(weight, enumerate(structure.parents))) / best[subsets[-1]]
+                    for structure in found
+                ]
+            )
         ours, trees = np.array(shares).T
         row(limit, ours.mean(), ours.min(), (ours > 1 - 1e-9).mean(), trees.mean())
 

@@ -95,11 +95,11 @@ def posteriordb(folder):
         observe(dist.Normal(d["X"] @ beta, sample("sigma", dist.HalfNormal(10.0))), d["y"])
 
     def gauss_mix(d):
-        mu = pyro.deterministic("mu", flat("low") + pad(flat("gap", 1, support=constraints.positive), (1, 0)))
+        mu = pyro.deterministic("mu", flat("low") + pad(flat("distance", 1, support=constraints.positive), (1, 0)))
         pyro.factor("prior", dist.Normal(0.0, 2.0).log_prob(mu).sum())
         sigma, theta = vector("sigma", 2, dist.HalfNormal(2.0)), sample("theta", dist.Beta(5.0, 5.0))
-        parts = dist.Normal(mu, sigma).log_prob(d["y"][:, None]) + torch.stack([theta, 1 - theta]).log()
-        pyro.factor("y", parts.logsumexp(1).sum())
+        joint = dist.Normal(mu, sigma).log_prob(d["y"][:, None]) + torch.stack([theta, 1 - theta]).log()
+        pyro.factor("y", joint.logsumexp(1).sum())
 
     def gp_poisson(d):
         rho, alpha = sample("rho", dist.Gamma(25.0, 4.0)), sample("alpha", dist.HalfNormal(2.0))
@@ -207,7 +207,8 @@ def known_evidence():
         def model(y=y, first=first, second=second):
             mu = sample("mu", dist.Normal(0.0, 3.0))
             a, b = (
-                vector(site, int(own.max()) + 1, dist.Normal(0.0, 1.0)) for site, own in (("a", first), ("b", second))
+                vector(site, int(groups.max()) + 1, dist.Normal(0.0, 1.0))
+                for site, groups in (("a", first), ("b", second))
             )
             observe(dist.Normal(mu + a[first] + b[second], 1.0), y)
 

@@ -1,4 +1,4 @@
-"""Queries about rows with gaps, beside pgmpy, pyAgrum and deeprob-kit; and fitting with gaps."""
+"""Queries about incomplete rows, beside pgmpy, pyAgrum and deeprob-kit; and fitting to them."""
 
 import logging
 
@@ -12,7 +12,7 @@ from .common import QUIET, arguments, files, header, planted_codes, planted_valu
 ROWS = 10_000
 
 
-def with_gaps(x, share=0.3):
+def with_missing(x, share=0.3):
     return x.float().masked_fill(torch.rand(x.shape, device=x.device) < share, torch.nan)
 
 
@@ -20,7 +20,7 @@ def tables_of(model):
     """(node, parents, probabilities with an axis for each parent and then the node)."""
     levels, terms = model.layout.schema.levels, model.factorisation().node_terms()
     for node, parents in enumerate(model.structure.parents):
-        shape = [levels[own] for own in (*parents, node)]
+        shape = [levels[member] for member in (*parents, node)]
         table = terms[node].factor.exact_log_tables[0].exp()[: int(np.prod(shape[:-1])), : shape[-1]]
         yield node, parents, table.reshape(shape).detach().cpu().numpy()
 
@@ -61,20 +61,20 @@ def pgmpy_marginals(model):
 
     def marginals(cells):
         evidence = {str(node): int(cell) for node, cell in enumerate(cells) if cell == cell}
-        gaps = map(str, np.flatnonzero(np.isnan(cells)))
-        return [engine.query([node], evidence, show_progress=False).values[0] for node in gaps]
+        missing = map(str, np.flatnonzero(np.isnan(cells)))
+        return [engine.query([node], evidence, show_progress=False).values[0] for node in missing]
 
     return marginals
 
 
 def marginals(options):
-    """microseconds a row for every gap's posterior, with 30% gaps; and the largest difference from the peers"""
+    """microseconds a row for every missing cell's posterior, with 30% missing; and the largest difference"""
     torch.manual_seed(0)
     header("variables", "levels", "max_parents", "ours", "pyAgrum", "ratio", "pgmpy", "ratio", "difference")
     for size, levels, parents in (16, 2, 1), (100, 2, 1), (100, 5, 1), (30, 3, 2):
         codes = planted_codes(ROWS, size, levels).to(options.device)
         structure = None if parents == 1 else [(a, b) for b in range(size) for a in range(max(0, b - 2), b)]
-        model, x = td.fit(codes, structure=structure), with_gaps(codes)
+        model, x = td.fit(codes, structure=structure), with_missing(codes)
 
         def ask():
             conditional = model().condition(x)
@@ -85,30 +85,30 @@ def marginals(options):
         cells, difference, x = [size, levels, parents, 1e6 * ours / ROWS], 0, x.cpu().numpy()
         for make, count in (agrum_marginals, 300), (pgmpy_marginals, 5):
             peer = make(model)
-            theirs, seconds = timed(lambda: np.concatenate([peer(own) for own in x[:count]]))
-            difference = max(difference, abs(theirs - first[:count][np.isnan(x[:count])]).max())
+            answers, seconds = timed(lambda: np.concatenate([peer(cells) for cells in x[:count]]))
+            difference = max(difference, abs(answers - first[:count][np.isnan(x[:count])]).max())
             cells += [1e6 * seconds / count, round(seconds / count / ours * ROWS)]
         row(*cells, f"{difference:.0e}")
 
 
 def scores(options):
-    """milliseconds to score 10,000 rows with 30% gaps"""
+    """milliseconds to score 10,000 rows with 30% of cells missing"""
     from .binary import deeprob_fit
 
     torch.manual_seed(0)
     header("variables", "ours", "deeprob-kit", "ratio")
     for size in 16, 100, 1000:
         codes = planted_codes(ROWS, size)
-        model, peer, x = td.fit(codes.to(options.device)), deeprob_fit(codes.float().numpy()), with_gaps(codes)
+        model, peer, x = td.fit(codes.to(options.device)), deeprob_fit(codes.float().numpy()), with_missing(codes)
         with torch.no_grad():
             ours = timed(lambda: model().log_prob(x), 5)[1]
-        theirs = timed(lambda: peer.log_likelihood(x.numpy()), 3)[1]
-        row(size, 1000 * ours, 1000 * theirs, theirs / ours)
+        peer_seconds = timed(lambda: peer.log_likelihood(x.numpy()), 3)[1]
+        row(size, 1000 * ours, 1000 * peer_seconds, peer_seconds / ours)
 
 
 @torch.no_grad()
 def growth(options):
-    """seconds on chains with 30% gaps"""
+    """seconds on chains with 30% of cells missing"""
     header("factors", "variables", "rows", "log_prob", "mean", "sample")
     kinds = {"tables": {"factor": "gaussian"}, "gaussian": {"factor": "gaussian"}, "flow": {}}
     for kind, settings in kinds.items():
@@ -116,13 +116,13 @@ def growth(options):
         for size, count in [(10, 1000), (10, 10_000), (100, 1000)] if kind == "flow" else sizes:
             edges, discrete = [(node, node + 1) for node in range(size - 1)], range(size * (kind == "tables"))
             f = td.TreeDensity(edges, discrete=discrete, **settings).to(options.device)()
-            x = with_gaps(f.sample((count,)))
+            x = with_missing(f.sample((count,)))
             jobs = lambda: f.log_prob(x), lambda: f.condition(x).mean, lambda: f.condition(x).sample()
             row(kind, size, count, *(timed(job)[1] for job in jobs))
 
 
 def fitting(options):
-    """held-out gain over independence, fitted on 10,000 rows: complete, and with 30% gaps"""
+    """held-out gain over independence, fitted on 10,000 rows: complete, and with 30% of cells missing"""
     torch.manual_seed(0)
     cases = {
         "planted, 2 levels": (planted_codes(20_000, 100), "flow"),
@@ -133,12 +133,12 @@ def fitting(options):
     for name, path in files(options, "binary", "*.npz"):
         if name in ("nltcs", "plants", "baudio", "accidents", "pumsb_star"):
             cases[name] = torch.tensor(np.concatenate([np.load(path)["train"][:ROWS], np.load(path)["test"]])), "flow"
-    header("data", "complete", "with gaps", "loss, %", "seconds", "with gaps")
+    header("data", "complete", "incomplete", "loss, %", "seconds", "incomplete")
     for name, (x, factor) in cases.items():
         train, test = x.to(options.device).tensor_split([ROWS])
-        gappy, settings = with_gaps(train), {"factor": factor, "training": QUIET}
+        incomplete, settings = with_missing(train), {"factor": factor, "training": QUIET}
         base = td.fit(train, structure=[], **settings)().log_prob(test).mean().item()
-        fits = [timed(lambda: td.fit(rows, **settings)) for rows in (train, gappy)]
+        fits = [timed(lambda: td.fit(rows, **settings)) for rows in (train, incomplete)]
         full, ours = (model().log_prob(test).mean().item() - base for model, _ in fits)
         row(name, full, ours, 100 * (1 - ours / full), fits[0][1], fits[1][1])
 

@@ -10,9 +10,8 @@ import numpy as np
 import pandas as pd
 import torch
 from scipy.special import ndtr, ndtri
-from sklearn.ensemble import HistGradientBoostingClassifier
-from sklearn.experimental import enable_iterative_imputer  # noqa: F401
-from sklearn.impute import IterativeImputer, KNNImputer
+from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier, RandomForestRegressor
+from sklearn.impute import KNNImputer
 from sklearn.model_selection import StratifiedKFold, cross_val_score
 from sklearn.neighbors import NearestNeighbors
 
@@ -28,20 +27,20 @@ warnings.simplefilter("ignore")
 def load(path, complete):
     """Training and test rows, 80:20, of the columns that are not IDs.
 
-    arfpy takes no gaps. So with `complete`, a category's gap is a level, numbers that are mostly
-    missing are dropped, and so are the rows that then still have a gap.
+    arfpy takes no missing cells. So with `complete`, a missing category is a level, numbers that are mostly
+    missing are dropped, and so are the rows that are then still incomplete.
     """
     data = pd.read_csv(path, keep_default_na=False, na_values=["", "NA", "?"]).sample(frac=1, random_state=0)
     data = data[td.fit_table(data.head(5000).dropna(axis=1, how="all"), structure=[], factor="gaussian").columns]
     labels = list(data.select_dtypes(exclude="number"))
     if complete:
-        data = data.fillna(dict.fromkeys(labels, "gap")).dropna(axis=1, thresh=int(0.7 * len(data))).dropna()
+        data = data.fillna(dict.fromkeys(labels, "(missing)")).dropna(axis=1, thresh=int(0.7 * len(data))).dropna()
         data = data.head(MOST_CELLS // data.shape[1])  # arfpy's time grows quickly with both
     data = data.head(MOST_ROWS).astype(dict.fromkeys(labels, "category")).reset_index(drop=True)
     return data[: len(data) * 4 // 5], data[len(data) * 4 // 5 :].reset_index(drop=True)
 
 
-def forest(train):
+def adversarial_forest(train):
     from arfpy.arf import arf
 
     np.in1d = np.isin  # arfpy still calls what numpy has renamed
@@ -55,7 +54,9 @@ def forest(train):
 
 def copula_rows(train, count, random):
     """A Gaussian copula on the empirical marginals, with ties broken at random."""
-    shuffled = train.sample(frac=1, random_state=1).apply(lambda own: own.cat.codes if own.dtype == "category" else own)
+    shuffled = train.sample(frac=1, random_state=1).apply(
+        lambda cells: cells.cat.codes if cells.dtype == "category" else cells
+    )
     scores = ndtri(
         np.column_stack([np.lexsort((random.random(len(train)), shuffled[name])).argsort() + 0.5 for name in train])
         / len(train)
@@ -65,8 +66,8 @@ def copula_rows(train, count, random):
     ).astype(int)
     return pd.DataFrame(
         {
-            name: train[name].sort_values().iloc[own].reset_index(drop=True)
-            for name, own in zip(train, places.T, strict=True)
+            name: train[name].sort_values().iloc[ranks].reset_index(drop=True)
+            for name, ranks in zip(train, places.T, strict=True)
         }
     )
 
@@ -74,7 +75,7 @@ def copula_rows(train, count, random):
 def like(rows, train):
     """In the types and the decimals of `train`, so that no peer is found out by its rounding."""
     for name in train.select_dtypes("number"):
-        decimals = next((own for own in range(7) if train[name].round(own).equals(train[name])), 15)
+        decimals = next((count for count in range(7) if train[name].round(count).equals(train[name])), 15)
         rows[name] = rows[name].astype(float).round(decimals)
     return rows.astype(train.dtypes)
 
@@ -90,10 +91,10 @@ def area(real, fake):
 
 def as_matrix(rows, train):
     numbers = train.select_dtypes("number")
-    parts = [(rows[list(numbers)] - numbers.mean()) / numbers.std().replace(0, 1)]
+    blocks = [(rows[list(numbers)] - numbers.mean()) / numbers.std().replace(0, 1)]
     for name in train.select_dtypes("category"):
-        parts.append(pd.get_dummies(rows[name], prefix=name, dtype=float).mask(rows[name].isna()))
-    return pd.concat(parts, axis=1)
+        blocks.append(pd.get_dummies(rows[name], prefix=name, dtype=float).mask(rows[name].isna()))
+    return pd.concat(blocks, axis=1)
 
 
 def synthesis(options):
@@ -102,10 +103,10 @@ def synthesis(options):
     for name, path in files(options, "mixed", "*.csv*"):
         (train, test), random = load(path, complete=True), np.random.default_rng(0)
         ours, seconds = timed(lambda: td.fit_table(train, training=QUIET, device=options.device, **BEST))
-        theirs, their_seconds = timed(lambda: forest(train))
+        peer, peer_seconds = timed(lambda: adversarial_forest(train))
         makers = (
             lambda: ours.sample(len(test)),
-            lambda: theirs.forge(len(test)),
+            lambda: peer.forge(len(test)),
             lambda: copula_rows(train, len(test), random),
         )
         torch.manual_seed(0), np.random.seed(0)
@@ -113,43 +114,90 @@ def synthesis(options):
             np.mean([area(test, like(make(), train)) for _ in range(1 if len(test) > 1000 else 5)]) for make in makers
         ]
         index = NearestNeighbors(n_neighbors=1).fit(as_matrix(train, train))
-        gaps = [index.kneighbors(as_matrix(own, train))[0] for own in (like(makers[0](), train), test)]
+        nearest = [index.kneighbors(as_matrix(rows, train))[0] for rows in (like(makers[0](), train), test)]
         copies, distances = (
-            [f"{100 * (own < 1e-6).mean():.1f}" for own in gaps],
-            [f"{np.median(own):.2f}" for own in gaps],
+            [f"{100 * (distance < 1e-6).mean():.1f}" for distance in nearest],
+            [f"{np.median(distance):.2f}" for distance in nearest],
         )
-        row(name, *(f"{own:.3f}" for own in areas), seconds, their_seconds, *copies, *distances)
+        row(name, *(f"{score:.3f}" for score in areas), seconds, peer_seconds, *copies, *distances)
+
+
+def hiding(path):
+    """Training rows, 1,000 test rows with a tenth of their cells hidden, and the scorer of a filled `as_matrix`."""
+    train, test = load(path, complete=False)
+    test = pd.concat([test] * 15, ignore_index=True).head(1000)  # a small table is used again, with other cells hidden
+    hidden = pd.DataFrame(np.random.default_rng(0).random(test.shape) < 0.1, columns=test.columns) & test.notna()
+    truth = as_matrix(test, train)
+
+    def errors(filled):
+        numbers = list(train.select_dtypes("number"))
+        squares = (filled[numbers] - truth[numbers]).to_numpy()[hidden[numbers]] ** 2
+        wrong = []
+        for column in train.select_dtypes("category"):
+            guess, answer = (rows[indicators(train, column)].to_numpy().argmax(1) for rows in (filled, truth))
+            wrong += list((guess != answer)[hidden[column]])
+        return f"{squares.mean() ** 0.5:.3f} / {np.mean(wrong):.3f}"
+
+    return train, test.mask(hidden), errors
+
+
+def indicators(train, column):
+    """The names of a category's one-hot columns in `as_matrix`."""
+    return [f"{column}_{level}" for level in train[column].cat.categories]
+
+
+def miss_forest(train, test, rounds=5):
+    """MissForest, with its usual settings: a forest for each column, given the present fills of the others.
+
+    The forests are fitted in one round over the training rows, and applied to the test rows for `rounds`.
+    """
+    known, filled = as_matrix(train, train), as_matrix(test, train)
+    names, means = known.columns, known.mean().fillna(0)
+    known, filled = (rows.fillna(means).to_numpy(np.float32, copy=True) for rows in (known, filled))
+    settings, forests = {"max_features": "sqrt", "random_state": 0, "n_jobs": torch.get_num_threads()}, {}
+
+    def fill(matrix, rows, column):
+        forest, is_target = forests[column]
+        if (is_missing := rows[column].isna().to_numpy()).any():
+            guess = forest.predict(matrix[is_missing][:, ~is_target])
+            is_number = isinstance(forest, RandomForestRegressor)
+            matrix[np.ix_(is_missing, is_target)] = guess[:, None] if is_number else np.eye(is_target.sum())[guess]
+
+    for column in train.count().loc[lambda counts: counts > 0].sort_values(ascending=False, kind="stable").index:
+        is_seen = train[column].notna().to_numpy()
+        if train[column].dtype == "category":
+            forest, is_target = RandomForestClassifier(**settings), names.isin(indicators(train, column))
+            target = train[column].cat.codes.to_numpy()
+        else:
+            forest, is_target = RandomForestRegressor(min_samples_leaf=5, **settings), names == column
+            target = known[:, is_target][:, 0]
+        forests[column] = forest.fit(known[is_seen][:, ~is_target], target[is_seen]), is_target
+        fill(known, train, column)
+    for column in list(forests) * rounds:
+        fill(filled, test, column)
+    return pd.DataFrame(filled, columns=names)
 
 
 def imputation(options):
     """with a tenth of 1,000 rows' cells hidden: the numbers' standardised RMS error / the categories' error rate"""
-    header("data", "ours", "seconds to fit", "to fill", "IterativeImputer", "KNNImputer")
+    header("data", "ours", "seconds to fit", "to fill")
     for name, path in files(options, "mixed", "*.csv*"):
-        train, test = load(path, complete=False)
-        test = pd.concat([test] * 15, ignore_index=True).head(1000)  # a small table is used again, with other gaps
-        hidden = pd.DataFrame(np.random.default_rng(0).random(test.shape) < 0.1, columns=test.columns) & test.notna()
-        truth = as_matrix(test, train)
-
-        def errors(filled):
-            numbers = list(train.select_dtypes("number"))
-            squares = (filled[numbers] - truth[numbers]).to_numpy()[hidden[numbers]] ** 2
-            wrong = []
-            for column in train.select_dtypes("category"):
-                own = [f"{column}_{level}" for level in train[column].cat.categories]
-                wrong += list((filled[own].to_numpy().argmax(1) != truth[own].to_numpy().argmax(1))[hidden[column]])
-            return f"{squares.mean() ** 0.5:.3f} / {np.mean(wrong):.3f}"
-
+        train, test, errors = hiding(path)
         # Every number is scored as one, so none is left to be inferred as a category.
         settings = BEST | {"numeric": list(train.select_dtypes("number")), "training": QUIET, "device": options.device}
         ours, seconds = timed(lambda: td.fit_table(train, **settings))
-        filled, filling = timed(lambda: ours.impute(test.mask(hidden)))
-        cells = [name, errors(as_matrix(filled, train)), seconds, filling]
-        for imputer in IterativeImputer(max_iter=5, keep_empty_features=True), KNNImputer(keep_empty_features=True):
-            imputer.set_output(transform="pandas").fit(
-                as_matrix(train.head(3000) if truth.shape[1] > 150 and "max_iter" in vars(imputer) else train, train)
-            )
-            cells.append(errors(imputer.transform(as_matrix(test.mask(hidden), train))))
-        row(*cells)
+        filled, filling = timed(lambda: ours.impute(test))
+        row(name, errors(as_matrix(filled, train)), seconds, filling)
+
+
+def imputers(options):
+    """the same errors of the peers"""
+    header("data", "forests", "seconds", "KNNImputer")
+    for name, path in files(options, "mixed", "*.csv*"):
+        train, test, errors = hiding(path)
+        filled, seconds = timed(lambda: miss_forest(train, test))
+        neighbours = KNNImputer(keep_empty_features=True).set_output(transform="pandas").fit(as_matrix(train, train))
+        row(name, errors(filled), seconds, errors(neighbours.transform(as_matrix(test, train))))
 
 
 def overhead(options):
@@ -176,4 +224,4 @@ def overhead(options):
 
 
 if __name__ == "__main__":
-    arguments(__doc__, {"synthesis": synthesis, "imputation": imputation, "overhead": overhead})
+    arguments(__doc__, {"synthesis": synthesis, "imputation": imputation, "imputers": imputers, "overhead": overhead})
