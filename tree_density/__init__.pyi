@@ -16,9 +16,10 @@ from .fitting.approximate import project as project
 from .fitting.fit import fit as fit
 from .fitting.fit import learn_structure as learn_structure
 from .fitting.fit import trade_off as trade_off
+from .fitting.fit import train as train
 from .fitting.report import Report as Report
 from .fitting.report import report as report
-from .fitting.training import Training as Training
+from .fitting.spec import Training as Training
 from .guide.auto_tree import AutoTree as AutoTree
 from .information.pairs import mutual_information as mutual_information
 from .loading import load as load

@@ -10,7 +10,7 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .fitting.fit import fit
-from .fitting.training import Training
+from .fitting.spec import Training
 from .randomness import seeded
 from .tensors import whole_number
 

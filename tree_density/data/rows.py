@@ -48,7 +48,9 @@ class Rows:
     """How many rows each one counts as, in float64."""
     context: Tensor | None = None
     imputed: Tensor | None = None
-    """Which cells were gaps, in rows that have been completed."""
+    """Which cells an E step drew."""
+    labels: Tensor | None = None
+    """The components that an E step drew."""
     copies: int = 1
     """How many adjacent rows are completions of the same one."""
     whole: Whole | None = field(default=None, init=False)
@@ -57,10 +59,9 @@ class Rows:
         return len(self.values)
 
     def __getitem__(self, chosen: slice | Tensor) -> "Rows":
-        weights, context, imputed = (
-            own if own is None else own[chosen] for own in (self.weights, self.context, self.imputed)
-        )
-        return Rows(self.values[chosen], self.schema, self.dtype, weights, context, imputed)
+        extras = self.weights, self.context, self.imputed, self.labels
+        weights, context, imputed, labels = (None if tensor is None else tensor[chosen] for tensor in extras)
+        return Rows(self.values[chosen], self.schema, self.dtype, weights, context, imputed, labels)
 
     @property
     def device(self) -> torch.device:
@@ -90,7 +91,7 @@ class Rows:
         return rows
 
     def to(self, device: torch.device | str) -> "Rows":
-        weights, context = (own if own is None else own.to(device) for own in (self.weights, self.context))
+        weights, context = (None if tensor is None else tensor.to(device) for tensor in (self.weights, self.context))
         return replace(self, values=self.values.to(device), weights=weights, context=context)
 
     @cached_property
@@ -100,6 +101,19 @@ class Rows:
     @property
     def row_weights(self) -> Tensor:
         return self.values.new_ones(len(self), dtype=torch.float64) if self.weights is None else self.weights
+
+    @property
+    def labelled_context(self) -> Tensor | None:
+        """The context, followed by the component if that is known."""
+        if self.labels is None:
+            return self.context
+        column = self.labels[:, None].to(self.dtype)
+        return column if self.context is None else torch.cat([self.context, column], 1)
+
+    def weighty(self) -> "Rows":
+        """Without the rows of no weight."""
+        rows = self[self.row_weights > 0]
+        return replace(rows, weights=None) if (rows.row_weights == 1).all() else rows
 
     @property
     def has_missing(self) -> bool:
@@ -130,14 +144,14 @@ class Rows:
         if self.weights is None and len(self) <= limit:
             return self.resident
         generator = torch.Generator(self.device).manual_seed(0)
-        return replace(self[self.positions(min(limit, round(self.resident_count)), generator)], weights=None)
+        return replace(self[self.positions(min(limit, max(1, round(self.resident_count))), generator)], weights=None)
 
 
 def joined(parts: Sequence[Rows]) -> Rows:
     if len(parts) == 1:
         return parts[0]
     values, weights, context = (
-        None if own[0] is None else torch.cat(own)
-        for own in zip(*((part.values, part.weights, part.context) for part in parts), strict=True)
+        None if tensors[0] is None else torch.cat(tensors)
+        for tensors in zip(*((part.values, part.weights, part.context) for part in parts), strict=True)
     )
     return replace(parts[0], values=values, weights=weights, context=context)  # type: ignore[arg-type]

@@ -15,17 +15,15 @@ from ..evaluation.table_form import TableForm
 from ..factors.base import Factor
 from ..information.penalties import Penalty
 from ..models.density import TreeDensity
+from ..models.projection import exact_problem, project_form
 from ..randomness import foreign_draws, seeded
 from ..schema import Discrete
 from ..search.constraints import Constraints
 from ..structure import Structure, as_structure
-from ..tensors import own_precision, whole_number
-from .fit import check_search, make_recipe
-from .projection import exact_problem, project_form
-from .request import Request
-from .rivals import fit_request
-from .selection import LADDER
-from .training import Training
+from ..tensors import whole_number
+from .fit import fit_rows
+from .select import PARENTS
+from .spec import Spec, Training
 
 
 def approximate(
@@ -62,8 +60,8 @@ def approximate(
         >>> round(approximate(g)().log_prob(torch.tensor([0, 1])).exp().item(), 6)
         0.1
     """
-    recipe = make_recipe(factor or "flow", penalty, smoothing, training, seed)
-    check_search(max_parents, constraints, structure)
+    options = {"structure": structure, "constraints": constraints, "penalty": penalty, "smoothing": smoothing}
+    spec = Spec.checked(factor or "flow", training, seed, max_parents=max_parents, **options)
     with torch.inference_mode(False), torch.no_grad():
         g = _single(g)
         size, form = g.event_shape[0], exact_form(g)
@@ -89,14 +87,7 @@ def approximate(
             (valid,) = rows.schema.is_valid(values).all(1).nonzero(as_tuple=True)  # a level may be new
             return replace(rows, values=values[valid[torch.arange(rows_wanted, device=rows.device) % len(valid)]])
 
-        with own_precision(rows.device):
-            request = Request(
-                None if structure is None else as_structure(structure, len(rows.schema)),
-                max_parents,
-                penalty,
-                constraints,
-            )
-            return fit_request(rows, validation, replace(recipe, source=draw), request)
+        return fit_rows(replace(spec, source=draw), rows, validation)
 
 
 def project(g: Any, structure: Any) -> TreeDistribution:
@@ -125,7 +116,7 @@ def _best(
     constraints: Constraints | None,
     seed: int,
 ) -> Structure:
-    limit = LADDER[-1] if max_parents == "auto" else max_parents  # with no rows to overfit, more is never worse
+    limit = PARENTS[-1] if max_parents == "auto" else max_parents  # with no rows to overfit, more is never worse
     if isinstance(g, TreeDistribution) and constraints is None and g.structure.max_parents <= limit:
         return g.structure
     return exact_problem(form, constraints).solve(limit, seed)

@@ -1,30 +1,31 @@
-"""The public ways from rows to a model."""
+"""The public ways from rows to a model: check the options, select a spec and its structure, then run EM."""
 
-import math
-import time
-from collections.abc import Iterable
-from numbers import Real
-from typing import Any, Literal
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
 
 import torch
 
+from ..data.copies import without_repeats
 from ..data.processes import ProcessGroup
 from ..data.reading import read_rows
+from ..data.rows import Rows
 from ..factors.base import Factor
-from ..information.penalties import Penalty, charge_for
-from ..models.density import TreeDensity, checked_components, rebuild
-from ..models.grouping import continuous_family
+from ..information.penalties import Penalty
+from ..models.density import TreeDensity, rebuild
+from ..randomness import seeded
 from ..schema import Discrete
-from ..search.constraints import Constraints
+from ..search.constraints import Constraints, complexity
 from ..structure import Structure, as_structure
 from ..tensors import own_precision, whole_number
-from .factors import Recipe
-from .gaps import completed
-from .learning import learn
-from .request import Request
-from .rivals import fit_request
-from .selection import LADDER, Point, curve, split
-from .training import Training
+from .em import Estimate, converge
+from .expect import draw
+from .holdout import can_split
+from .initialise import initialise
+from .search import Search
+from .select import PARENTS, Judge, select
+from .spec import Spec, Training
 
 
 def fit(
@@ -53,13 +54,13 @@ def fit(
 
     Args:
         x: A (rows, variables) tensor, array, memory map or sparse matrix, or a re-iterable source of
-            batches. NaN marks a gap, and no row is dropped.
+            batches. NaN marks a missing cell, and no row is dropped.
         max_parents: The most parents a node may have: 1 is a tree. `"auto"` chooses by held-out likelihood.
         factor: The family of the continuous nodes: `"flow"`, `"neural"` (Gaussians whose mean and
             scale are networks), `"gaussian"` (linear, in closed form) or a subclass of `Factor`.
         components: The size of a mixture, or `"auto"` to choose it by held-out likelihood.
         discrete_factor: For discrete nodes with discrete parents: `"table"` or `"logistic"`. `"auto"` tries
-            logistic factors on discrete rows where tables would be too large.
+            logistic factors on discrete rows where tables would be too large, unless `smoothing` is given.
         discrete: The columns that hold codes 0..K-1, or a mapping from each to its K. By default,
             every column of integer or bool data, and float columns of repeated whole numbers from 0 to 20.
         structure: A `Structure`, `(parent, child)` pairs or a networkx graph, to use as it is.
@@ -69,8 +70,8 @@ def fit(
         smoothing: Pseudo-counts for each table cell; 0 is maximum likelihood. By default each table
             chooses its own by leave-one-out likelihood.
         context: (rows, c) values that every factor also sees. `model(c)` is then f(x | c).
-        weights: Row weights. Whole numbers are counts. Others are relative, and are rescaled to sum
-            to their effective sample size.
+        weights: Row weights. For discrete rows, whole numbers are counts. Otherwise they are relative, and
+            are rescaled to sum to their effective sample size; so are the copies of a continuous row.
         validation: Rows for early stopping and `"auto"`, or `(rows, their context)`. By default they
             are split off `x`.
         training: Limits and settings for gradient training.
@@ -83,25 +84,18 @@ def fit(
         >>> fit(x, factor="gaussian").structure
         Structure(3 variables: 1 -> 0, 1 -> 2)
     """
-    recipe = make_recipe(factor, penalty, smoothing, training, seed)
-    check_search(max_parents, constraints, structure)
-    if components != "auto" and not isinstance(components, str):
-        checked_components(components)
-    elif components != "auto":
-        raise ValueError(f'components must be a whole number or "auto", not {components!r}')
-    if discrete_factor not in ("auto", "table", "logistic"):
-        raise ValueError(f'discrete_factor must be "auto", "table" or "logistic", not {discrete_factor!r}')
-    rows, held_out = read_rows(
-        x, discrete, weights, context, validation, device, processes := ProcessGroup.of(distributed, device)
-    )
-    structure = None if structure is None else as_structure(structure, len(rows.schema))
-    request = Request(structure, max_parents, penalty, constraints, components, discrete_factor)
-    with own_precision(rows.device):
-        model = fit_request(rows, held_out, recipe, request)
+    spec = _checked(locals())
+    processes = ProcessGroup.of(distributed, device)
+    model = fit_rows(spec, *read_rows(x, discrete, weights, context, validation, device, processes))
     if processes.size > 1:
         state = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
-        model = rebuild(*processes.first((model.description(), state)), recipe.family).to(rows.device)
+        model = rebuild(*processes.first((model.description(), state)), spec.family).to(model.loc.device)
     return model
+
+
+def fit_rows(spec: Spec, rows: Rows, validation: Rows | None) -> TreeDensity:
+    with _job(spec, rows) as (spec, rows):
+        return converge(select(spec, rows, validation), rows, validation).fitted
 
 
 def learn_structure(
@@ -111,6 +105,7 @@ def learn_structure(
     factor: str | type[Factor] = "flow",
     components: int | Literal["auto"] = 1,
     discrete: Discrete = None,
+    discrete_factor: Literal["auto", "table", "logistic"] = "auto",
     constraints: Constraints | None = None,
     penalty: Penalty = "auto",
     smoothing: float | None = None,
@@ -122,18 +117,28 @@ def learn_structure(
     seed: int = 0,
 ) -> Structure:
     """The structure that `fit` would learn with the same options. It fits factors only where they decide that."""
-    if components != 1:
-        return fit(**locals()).structure
-    recipe = make_recipe(factor, penalty, smoothing, training, seed)
-    check_search(max_parents, constraints)
+    spec = _checked(locals())
     rows, held_out = read_rows(x, discrete, weights, context, validation, device)
-    with own_precision(rows.device):
-        return learn(rows, held_out, recipe, max_parents, penalty, constraints).structure
+    with _job(spec, rows) as (spec, rows):
+        return as_structure(select(spec, rows, held_out).spec.structure)
+
+
+class Point(NamedTuple):
+    """One model on the curve that trades complexity against fit."""
+
+    max_parents: int
+    complexity: int
+    """Free parameters, counted as for tables and linear Gaussians."""
+    weight: float
+    """The structure's mutual information on the training rows, in nats."""
+    held_out: float
+    """The mean log-density of the held-out rows' observed cells."""
+    structure: Structure
 
 
 def trade_off(
     x: Any,
-    max_parents: Iterable[int] = (0, *LADDER),
+    max_parents: Iterable[int] = (0, *PARENTS),
     *,
     factor: str | type[Factor] = "flow",
     discrete: Discrete = None,
@@ -151,43 +156,100 @@ def trade_off(
 
     The options are those of `fit`. Limits too small for the required arrows are left out.
     """
-    recipe = make_recipe(factor, penalty, smoothing, training, seed)
-    check_search(1, constraints)
+    spec = Spec.checked(factor, training, seed, constraints=constraints, penalty=penalty, smoothing=smoothing)
     limits = sorted({whole_number(limit, "max_parents") for limit in max_parents})
     rows, held_out = read_rows(x, discrete, weights, context, validation, device)
     if held_out is None and rows.count < 2:
         raise ValueError("there are too few rows to hold some out; pass validation=")
-    if constraints is not None:
-        least = constraints.smallest(rows.schema, max(limits, default=0)).max_parents
-        limits = [limit for limit in limits if limit >= least]
-    with own_precision(rows.device):
-        rows = completed(rows, recipe) if rows.has_missing else rows
-        return [point for point, _ in curve(*split(rows, held_out, seed), limits, recipe, penalty, constraints)]
+    least = 0 if constraints is None else constraints.smallest(rows.schema, max(limits, default=0)).max_parents
+    points: list[Point] = []
+    with _job(replace(spec, max_parents="auto"), rows) as (spec, rows):
+        judge, earlier = Judge(rows, held_out, spec), None
+        for limit in (limit for limit in limits if limit >= least):
+            estimate = initialise(replace(spec, max_parents=limit), judge.rows, earlier if limit > 1 else None)
+            structure = as_structure(estimate.spec.structure)
+            if points and structure == points[-1].structure:
+                points.append(points[-1]._replace(max_parents=limit))
+                continue
+            earlier, scores = judge.finished(estimate)
+            search = (
+                Search(draw(earlier.fitted, judge.rows, earlier.completed), spec)
+                if rows.has_missing
+                else earlier.search
+            )
+            assert search is not None
+            weight = float(search.problem.scores.totals(structure)[0])
+            points.append(Point(limit, complexity(structure, rows.schema), weight, float(scores.mean()), structure))
+    return points
 
 
-def check_search(max_parents: int | str, constraints: Constraints | None, structure: Any = None) -> None:
-    if isinstance(max_parents, str) and max_parents != "auto":
-        raise ValueError(f'max_parents must be a whole number or "auto", not {max_parents!r}')
-    if max_parents != "auto":
-        whole_number(max_parents, "max_parents")
-    if not isinstance(constraints, Constraints | None):
-        raise TypeError(f"constraints must be a td.Constraints, not {constraints!r}")
-    if structure is not None and constraints is not None:
-        raise ValueError("a given structure is used as it is, so pass structure or constraints, not both")
+def train(
+    model: TreeDensity,
+    x: Any,
+    *,
+    context: Any = None,
+    weights: Any = None,
+    validation: Any = None,
+    training: Training | None = None,
+    seed: int = 0,
+) -> TreeDensity:
+    """Go on training `model` on the rows `x`, in place, and return it. Its structure stays.
+
+    Training begins from the present parameters, and keeps them unless held-out rows gain. If the rows are so
+    unlike the model that the closed-form start of `fit` beats it, as for a new `TreeDensity`, it begins from that.
+    Parameters with `requires_grad=False` never change. The options are those of `fit`.
+
+    Example:
+        >>> x = 5 + torch.randn(500, 3).cumsum(1)
+        >>> model = train(TreeDensity([(0, 1), (1, 2)], factor="gaussian"), x)
+        >>> model().mean.round()
+        tensor([5., 5., 5.], grad_fn=<RoundBackward0>)
+    """
+    if not isinstance(model, TreeDensity):
+        raise TypeError(f"train takes a TreeDensity, not a {type(model).__name__}; for new rows alone, use td.fit")
+    options = {"structure": model.structure, "components": model.components, "discrete_factor": model.discrete_factor}
+    spec = Spec.checked(model.family, training, seed, **options)
+    rows, held_out = read_rows(x, model.discrete, weights, context, validation, model.loc.device)
+    if (width := 0 if rows.context is None else rows.context.shape[1]) != model.context_size:
+        raise ValueError(f"this model needs a context of {model.context_size} values for each row, and got {width}")
+    with _job(spec, replace(rows, dtype=model.loc.dtype).standing_for(rows.whole)) as (spec, rows):
+        if held_out is None and not can_split(rows):
+            raise ValueError("there are too few distinct rows to hold some out; pass validation=")
+        if spec.training.max_steps == 0:
+            return model
+        judge, present = Judge(rows, held_out, spec), Estimate(replace(spec, present=model), model)
+        candidates = [judge.scored(present)]
+        if all(parameter.requires_grad for parameter in model.parameters()):
+            fresh = judge.ranked(initialise(spec, judge.rows))
+            candidates += [fresh] * _is_alike(fresh.estimate.fitted, model)
+        if judge.best(candidates, 2).estimate is present:
+            trained = judge.best([candidates[0], judge.finished(present)], 0).estimate.fitted
+        else:
+            trained = converge(initialise(spec, rows), rows, held_out).fitted
+        model.load_state_dict(trained.state_dict())
+        model.history = trained.history
+    return model
 
 
-def make_recipe(
-    factor: str | type[Factor],
-    penalty: Penalty,
-    smoothing: float | None,
-    training: Training | None,
-    seed: int,
-) -> Recipe:
-    """Check the options before any work is done on the data."""
-    charge_for(penalty, 1)
-    if not (smoothing is None or (isinstance(smoothing, Real) and 0 <= smoothing < math.inf)):
-        raise ValueError(f"smoothing must be a number that is not negative, not {smoothing!r}")
-    if not isinstance(training, Training | None):
-        raise TypeError(f"training must be a td.Training, not {training!r}")
-    family = continuous_family(factor)
-    return Recipe(family, smoothing, training or Training(), whole_number(seed, "seed"), time.monotonic())
+def _is_alike(first: TreeDensity, second: TreeDensity) -> bool:
+    """A user may have changed the factors of a model since it was built."""
+    shapes = ({name: tensor.shape for name, tensor in model.state_dict().items()} for model in (first, second))
+    return repr(first) == repr(second) and next(shapes) == next(shapes)
+
+
+def _checked(arguments: dict[str, Any]) -> Spec:
+    """The spec that the arguments of `fit` ask for."""
+    options = {name: value for name, value in arguments.items() if name in Spec.__dataclass_fields__}
+    return Spec.checked(arguments["factor"], **options)
+
+
+@contextmanager
+def _job(spec: Spec, rows: Rows) -> Iterator[tuple[Spec, Rows]]:
+    """The spec and the rows as the engine takes them, and the numerical settings in which it runs."""
+    if spec.structure is not None:
+        structure = as_structure(spec.structure, len(rows.schema))
+        spec = replace(spec, structure=structure, max_parents=structure.max_parents)
+    elif spec.constraints is not None and spec.max_parents != "auto":
+        spec.constraints.smallest(rows.schema, spec.max_parents)  # refuses contradictions before the long work
+    with own_precision(rows.device), seeded(spec.seed):
+        yield spec, without_repeats(rows)

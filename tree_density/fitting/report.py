@@ -9,14 +9,14 @@ from ..data.reading import read_rows
 from ..distributions.divergence import exact_form
 from ..information.families import Scorer
 from ..models.density import TreeDensity
+from ..models.projection import exact_scorer
 from ..randomness import seeded
 from ..search.constraints import family_complexity
 from ..structure import Structure
 from ..tensors import own_precision
-from .fit import make_recipe
-from .gaps import completed
-from .projection import exact_scorer
-from .structure import pose
+from .expect import draw
+from .search import Search
+from .spec import Spec
 
 _DRAWS = 20_000
 
@@ -70,37 +70,37 @@ class Report:
 def report(model: TreeDensity, x: Any = None, *, context: Any = None, weights: Any = None) -> Report:
     """The mutual information that each node and each edge of `model` carries.
 
-    It is estimated on the rows `x`, as in the search. With no rows it is the model's own: exact for
-    tables and linear Gaussians, and otherwise estimated on 20,000 draws.
+    It is estimated on the rows `x`, as in the search. Their missing cells are drawn from the model's posterior, as in
+    an E step. With no rows it is the model's own: exact for tables and linear Gaussians, and otherwise estimated
+    on 20,000 draws.
     """
     if not isinstance(model, TreeDensity):
         raise TypeError(f"report takes a TreeDensity, not a {type(model).__name__}")
     device, schema, structure = model.loc.device, model.layout.schema, model.structure
-    with own_precision(device):
+    with own_precision(device), seeded(0):
         f, entropies = model(context), None
         form = exact_form(f) if x is None and not f.batch_shape else None
         if form is not None:
             scorer = exact_scorer(form)
         else:
             if x is None:
-                with seeded(0):
-                    drawn = f.sample(() if f.batch_shape else (_DRAWS,))
+                drawn = f.sample(() if f.batch_shape else (_DRAWS,))
             else:
                 f.rows(x[:1])  # names a wrong number of columns
             rows = read_rows(
                 drawn if x is None else x, model.discrete, weights, context if f.batch_shape else None, device=device
             )[0]
-            recipe = make_recipe(model.family, "none", None, None, 0)
-            rows = completed(rows, recipe) if rows.has_missing else rows
-            scorer = pose(rows, recipe, "none", None)[0].make_scorer()
+            contexts = None if f.context is None else f.context.expand(len(rows), -1)
+            if rows.has_missing:
+                rows = replace(draw(model, replace(rows, context=contexts), labelled=False), context=rows.context)
+            scorer = Search(rows, Spec.checked(model.family, None, 0, penalty="none")).problem.make_scorer()
             if x is not None and model.components == 1:
-                rows = rows if f.context is None else replace(rows, context=f.context.expand(len(rows), -1))
-                entropies = (-f.factorisation.mean_log_probs(rows.values, rows.context, rows.weights)).tolist()
+                entropies = (-f.factorisation.mean_log_probs(rows.values, contexts, rows.weights)).tolist()
         edges = _edges(scorer, structure)
     totals = np.bincount([edge.child for edge in edges], [edge.weight for edge in edges], len(structure)).tolist()
     nodes = [
-        NodeLine(node, own, totals[node], family_complexity(schema, node, own), entropies and entropies[node])
-        for node, own in enumerate(structure.parents)
+        NodeLine(node, parents, totals[node], family_complexity(schema, node, parents), entropies and entropies[node])
+        for node, parents in enumerate(structure.parents)
     ]
     return Report(structure, nodes, sorted(edges, key=lambda edge: -edge.weight), form is not None)
 
@@ -110,14 +110,14 @@ def _edges(scorer: Scorer, structure: Structure) -> list[EdgeLine]:
     size, edges = len(structure), []
     taken: list[tuple[int, ...]] = [()] * size
     for count in range(structure.max_parents):
-        nodes = [node for node, own in enumerate(structure.parents) if len(own) > count]
+        nodes = [node for node, parents in enumerate(structure.parents) if len(parents) > count]
         candidates = np.full((len(nodes), 1 + structure.max_parents - count), size)
         for slots, node in zip(candidates, nodes, strict=True):
             left = [parent for parent in structure.parents[node] if parent not in taken[node]]
             slots[1 : 1 + len(left)] = left
         information = scorer([(node, taken[node]) for node in nodes], candidates)[0]
         gains = np.where(candidates < size, (information - information[:, :1]).clip(min=0), -np.inf)
-        for node, slots, own in zip(nodes, candidates, gains, strict=True):
-            edges.append(EdgeLine(int(slots[own.argmax()]), node, float(own.max())))
+        for node, slots, added in zip(nodes, candidates, gains, strict=True):
+            edges.append(EdgeLine(int(slots[added.argmax()]), node, float(added.max())))
             taken[node] += (edges[-1].parent,)
     return edges

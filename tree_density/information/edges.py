@@ -132,7 +132,7 @@ def _allow_for_tails(rows: Rows, edges: EdgeGains) -> EdgeGains:
     assert edges.counts is not None and isinstance(edges.support, float)
     continuous, discrete = (index(nodes, rows.device) for nodes in (rows.schema.continuous, rows.schema.discrete))
     values = rows.sample(_KURTOSIS_ROWS).columns(rows.schema.continuous).double()
-    squares = ((values - values.mean(0)) / values.std(0)).square()
+    squares = ((values - values.mean(0)) / values.std(0, correction=0)).square()
     noise = ((squares.square().mean(0) - 1) / 2).nan_to_num(1).clamp(min=1).to(rows.dtype)[:, None]
     gains, support = edges.gains, torch.full_like(edges.gains, edges.support)
     mixed = gains[continuous[:, None], discrete] - (noise - 1) * edges.counts.freedom.to(noise) * edges.charge

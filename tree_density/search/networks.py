@@ -152,6 +152,6 @@ class Problem:
         arrow_charge = max(0.0, math.log(4 * size) / scorer.count - self.charge) if self.charge else 0.0
         if self.support is not None:  # where the tree finds few links, the odds against one more are longer
             odds = max(size * (size - 1) / 2, 1) / (1 + len(self.tree.edges))
-            rows = min(scorer.count, float(torch.as_tensor(self.support).max()))
+            rows = min(scorer.count, float(self.support.max()) if isinstance(self.support, Tensor) else self.support)
             arrow_charge = max(arrow_charge, math.log(odds) / rows)
         return Scores(scorer, torch.cat(chunks).cpu().numpy(), arrow_charge)

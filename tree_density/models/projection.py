@@ -16,12 +16,12 @@ from ..information.families import Scorer
 from ..information.gaussian import gaussian_information
 from ..information.regression_families import GaussianScorer
 from ..information.table_families import TableScorer
-from ..models.density import TreeDensity
 from ..randomness import seeded
 from ..schema import MAX_CELLS, Schema
 from ..search.constraints import Constraints
 from ..search.networks import Problem
 from ..structure import Structure
+from .density import TreeDensity
 
 
 def project_form(

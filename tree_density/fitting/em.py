@@ -1,0 +1,160 @@
+r"""Expectation-maximisation, which raises :math:`\sum_n w_n \log p(\text{observed cells of row } n)`."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from ..data.copies import distinct
+from ..data.rows import Rows
+from ..factors.table import Table
+from ..information.counts import PairCounts
+from ..models.density import TreeDensity
+from .expect import ExpectedRows, draw, draw_marginally, expected_counts, has_closed_form, is_exact
+from .holdout import can_split, mean_log_likelihood, scored_part, split
+from .maximise import maximise, set_mixing, solve
+from .search import Search
+from .spec import Spec
+
+_EXACT_ROUNDS, _MIXTURE_ROUNDS, _TRAINED_ROUNDS = 300, 30, 6
+_EXACT_PROGRESS = 1e-3  # nats for each variable, in all: far below what the rows can resolve
+_MIXTURE_PROGRESS = 2e-4  # the same, for each row: a mixture's likelihood creeps up for hundreds of rounds
+_TRAINED_PROGRESS = 0.01  # nats a held-out row, for each variable that has missing cells
+_NEGLIGIBLE_SHARE = 0.035  # of a column's cells: rough draws of so few cannot move the fit
+_COPIES, _COPIED_CELLS = 4, 1 << 24
+
+
+class Estimate(NamedTuple):
+    """How far the fit of a spec has come. Its structure is known."""
+
+    spec: Spec
+    model: TreeDensity | None = None
+    """What the next E step will use."""
+    completed: Rows | None = None
+    """What the last E step drew."""
+    search: Search | None = None
+    """What found the structure."""
+    is_final: bool = False
+
+    @property
+    def counts(self) -> PairCounts | None:
+        return None if self.search is None else self.search.counts
+
+    @property
+    def fitted(self) -> TreeDensity:
+        assert self.model is not None
+        return self.model
+
+
+def converge(estimate: Estimate, rows: Rows, held_out: Rows | None) -> Estimate:
+    """Fit the factors in full. Training stops by the `held_out` rows, or else by some that it splits off."""
+    if estimate.is_final:
+        return estimate
+    spec, rounds = estimate.spec, drawn_rounds(rows)
+    if not (rows.has_missing or spec.has_labels(rows)):  # nothing is latent, so one M step is all
+        if held_out is not None and held_out.has_missing:
+            held_out = None if spec.is_all_logistic(rows) else draw(started(estimate, rows).fitted, held_out)
+        return estimate._replace(model=maximise(spec, rows, held_out, estimate.counts), is_final=True)
+    if spec.is_all_logistic(rows):
+        rounds = min(rounds, 2)
+    elif spec.present is not None:
+        rounds = _TRAINED_ROUNDS if spec.components > 1 else rounds
+    elif spec.components == 1:
+        # Curved links must be learned before the first draws, or those would straighten them.
+        if estimate.model is None or (rounds > 1 and not has_closed_form(estimate.model)):
+            estimate = _available_cases(estimate, spec if rounds > 1 else spec.untrained, rows, held_out)
+        if is_exact(estimate.fitted, rows):
+            rounds = _EXACT_ROUNDS
+        elif rounds > 1 and not estimate.fitted.structure.edges:  # the available cases were all there is to know
+            rounds = 0
+    elif has_closed_form(estimate.fitted):
+        rounds = _MIXTURE_ROUNDS if is_exact(estimate.fitted, rows) else _TRAINED_ROUNDS
+    else:  # training is dear, so untrained models find the components
+        estimate, rounds = em(estimate, spec.untrained, rows, None, 0 if estimate.fitted.history else rounds), 1
+    return em(estimate, spec, rows, held_out, rounds)._replace(is_final=True)
+
+
+def started(estimate: Estimate, rows: Rows) -> Estimate:
+    """With an untrained model, if it has none yet."""
+    if estimate.model is not None:
+        return estimate
+    if rows.has_missing or estimate.completed is not None:
+        return _available_cases(estimate, estimate.spec.untrained, rows, None)
+    return estimate._replace(model=maximise(estimate.spec.untrained, rows, None, estimate.counts))
+
+
+def drawn_rounds(rows: Rows) -> int:
+    """EM forgets its start at the rate of the missing information, which is about the missing share of a column."""
+    share = float(rows.values.isnan().sum(0).max()) / len(rows) if rows.has_missing else 0
+    if share < _NEGLIGIBLE_SHARE:
+        return 1
+    return min(_TRAINED_ROUNDS, math.ceil(math.log(_NEGLIGIBLE_SHARE) / math.log(min(share, 0.99))))
+
+
+def em(estimate: Estimate, spec: Spec, rows: Rows, held_out: Rows | None, rounds: int) -> Estimate:
+    """At most `rounds` of EM, whose M step is to `spec`. If that has no structure, it is structural EM."""
+    model, completed, search, drawn_held_out = estimate.fitted, estimate.completed, estimate.search, None
+    searches, has_labels, is_rough = spec.structure is None, spec.has_labels(rows), spec.training.max_steps == 0
+    is_new = spec.structure != model.structure or spec.is_all_logistic(rows)  # so the first round must happen
+    is_solved = not is_new and spec.present is None and has_closed_form(model)
+    exactly, trains = is_solved and is_exact(model, rows), not (is_solved or is_rough)
+    rows = rows if exactly and not has_labels else rows.resident
+    if exactly and rows.whole is None and not len(rows.schema.continuous):
+        rows = distinct(rows)
+    copies = 1 if is_rough or spec.is_all_logistic(rows) or rows.values.numel() * _COPIES > _COPIED_CELLS else _COPIES
+    checks = None
+    if trains and rounds > 1 and not is_new and (held_out is not None or can_split(rows)):
+        checks = scored_part(split(rows, spec.seed)[1] if held_out is None else held_out)
+
+    last = -math.inf
+    for number in range(rounds):
+        if (number or not is_new) and rows.processes.first(spec.is_late):
+            break
+        if exactly:
+            progress = len(rows.schema) * (_MIXTURE_PROGRESS * rows.count if has_labels else _EXACT_PROGRESS)
+            if not last + progress < (last := _exact_round(model, rows, spec)):
+                break
+            continue
+        if checks is not None:
+            progress = _TRAINED_PROGRESS * max(1, rows.summary.has_missing.sum())
+            if not last + progress < (last := mean_log_likelihood(model, checks)):
+                break
+        completed = draw(model, rows, completed, copies, has_labels)
+        if trains and held_out is not None:
+            drawn_held_out = draw(model, held_out, drawn_held_out, 1, has_labels)
+        if searches:
+            search = Search(completed, spec)
+            if (structure := search.best(spec, model.structure)) == spec.structure:
+                break
+            spec = replace(spec, structure=structure)
+        updated = maximise(spec if spec.present is None else replace(spec, present=model), completed, drawn_held_out)
+        if spec.present is not None or not (spec.is_late and model.history):  # cut short, a new one may be worse
+            model = updated
+    return Estimate(replace(estimate.spec, structure=spec.structure), model, completed, search)
+
+
+def _exact_round(model: TreeDensity, rows: Rows, spec: Spec) -> float:
+    """Update `model` in place, and give the log-likelihood that it had, less a constant."""
+    view = model.factorisation()
+    if len(rows.schema.continuous):
+        expected = ExpectedRows(model, rows)
+        for term in view.terms:
+            solve(view, term, expected, rows.processes, spec.smoothing)
+        set_mixing(model, expected.counts)
+        rows.processes.add(expected.log_likelihood)
+        return float(expected.log_likelihood)
+    if (result := expected_counts(view, rows, spec)) is None:
+        return -math.inf
+    log_likelihood, counts = result
+    for term, table in zip(view.terms, counts, strict=False):
+        assert isinstance(term.factor, Table)
+        term.factor.set_counts(table, spec.smoothing)
+    set_mixing(model, counts[-1])
+    return log_likelihood
+
+
+def _available_cases(estimate: Estimate, spec: Spec, rows: Rows, held_out: Rows | None) -> Estimate:
+    """Fit each node on the rows that show its family. Other cells are stand-ins, for nodes that have too few."""
+    rows = rows.resident
+    completed = draw_marginally(rows, rows) if estimate.completed is None else estimate.completed
+    held_out = None if held_out is None else draw_marginally(held_out, rows)
+    return estimate._replace(model=maximise(spec.on_available_cases, completed, held_out), completed=completed)

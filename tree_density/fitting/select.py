@@ -1,0 +1,184 @@
+"""Replacing each "auto" of a spec by the choice under which held-out rows are most likely."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from ..data.rows import Rows
+from ..factors.gaussian import LinearGaussian
+from .continuous_mixture import FEATURES
+from .em import Estimate, converge, drawn_rounds, em, started
+from .expect import is_exact
+from .holdout import beats, can_split, log_likelihoods, scored_part, split
+from .initialise import initialise
+from .spec import Spec
+
+PARENTS = (1, 2, 4, 8, 16)
+_COMPONENTS = (2, 4, 8, 16, 32)
+_ROWS_A_COMPONENT = 10
+_FEWEST_FOR_LOGISTIC = 500  # rows
+_SMALL_CELLS = 1 << 17  # beyond this, a continuous mixture beats the few components that EM can afford
+_RANKING_ROUNDS = 4
+
+
+class _Scored(NamedTuple):
+    estimate: Estimate
+    scores: Tensor
+
+
+class Judge:
+    """Candidates are fitted to its `rows`, and compared on its `held_out` ones."""
+
+    def __init__(self, rows: Rows, validation: Rows | None, spec: Spec) -> None:
+        if validation is None:
+            rows, validation = split(rows, spec.seed)
+            rows = rows.weighty()
+        self.rows, self.held_out, self.spec = rows.resident, validation, spec
+        self.checks = scored_part(validation, spec.family is LinearGaussian)
+
+    def scored(self, estimate: Estimate) -> _Scored:
+        return _Scored(estimate, log_likelihoods(estimate.fitted, self.checks))
+
+    def ranked(self, estimate: Estimate) -> _Scored:
+        """A quick score: that of the untrained model, after a little EM."""
+        estimate, spec = started(estimate, self.rows), estimate.spec.untrained
+        if self.rows.has_missing or spec.components > 1:
+            rounds = _RANKING_ROUNDS if is_exact(estimate.fitted, self.rows) else int(drawn_rounds(self.rows) > 1)
+            estimate = em(estimate, spec, self.rows, None, rounds)
+        return self.scored(estimate)
+
+    def finished(self, estimate: Estimate) -> _Scored:
+        return self.scored(converge(estimate, self.rows, self.held_out))
+
+    def best(self, candidates: Iterable[_Scored], margin: float) -> _Scored:
+        """Of ever more complex candidates, the last that beats the simpler ones by `margin` standard errors.
+
+        The search ends at the deadline, or with a third or later candidate that is no better than the one before.
+        """
+        candidates, size = iter(candidates), len(self.rows.schema)
+        chosen = next(candidates)
+        record, previous = chosen.scores, None
+        while not self.spec.is_late and (candidate := next(candidates, None)) is not None:
+            if beats(candidate.scores, record, margin, size):
+                chosen, record = candidate, candidate.scores if beats(candidate.scores, record, 0, size) else record
+            elif previous is not None and not beats(candidate.scores, previous, max(0, margin), size):
+                break
+            previous = candidate.scores
+        return chosen
+
+    def networks(self, spec: Spec) -> Iterator[_Scored]:
+        """Double the limit on parents, until no node uses it all."""
+        least, earlier = spec.fewest_parents(self.rows), None
+        for limit in least, *(limit for limit in PARENTS if limit > least):
+            estimate = initialise(replace(spec, max_parents=limit), self.rows, earlier, tries=1)
+            if earlier is not None and estimate.spec.structure == earlier.spec.structure:
+                return
+            yield (scored := self.ranked(estimate))
+            earlier = scored.estimate
+            if earlier.fitted.structure.max_parents < limit:
+                return
+
+    def mixtures(self, spec: Spec, single: _Scored) -> Iterator[_Scored]:
+        """`single`, and then twice as many components each time."""
+        yield single
+        structure, is_dear = spec.structure, spec.max_parents > 1 and len(self.rows.schema.continuous)
+        for count in (count for count in _COMPONENTS if count * _ROWS_A_COMPONENT <= self.rows.count):
+            reused = structure if is_dear and count not in (2, 8) else spec.structure
+            estimate = initialise(replace(spec, components=count, structure=reused), self.rows, tries=1)
+            structure = estimate.spec.structure
+            yield self.ranked(estimate)
+
+
+def select(spec: Spec, rows: Rows, validation: Rows | None) -> Estimate:
+    """The best candidate, initialised on `rows`. It is final if the comparison has already fitted it in full."""
+    logistic, may_be_logistic = replace(spec, discrete_factor="logistic"), _may_be_logistic(spec, rows)
+    if spec.is_all_logistic(rows) or (may_be_logistic and _needs_decoder(spec, rows)):
+        return initialise(logistic, rows.resident)
+    chooses_parents, fixed = spec.max_parents == "auto", None
+    if not chooses_parents and spec.components != "auto":
+        fixed = initialise(spec, rows)
+        if not (may_be_logistic and rows.processes.first(_outgrows_tables(fixed, spec, rows))):
+            return fixed
+    single_spec = replace(
+        spec, components=1, max_parents=spec.fewest_parents(rows) if chooses_parents else spec.max_parents
+    )
+    if validation is None and not can_split(rows):
+        return initialise(
+            single_spec if spec.components == "auto" else replace(single_spec, components=spec.components), rows
+        )
+
+    judge = Judge(rows, validation, spec)
+    if chooses_parents:
+        # An untrained start is blind to curved links, so flexible factors get the larger structure if in doubt.
+        is_flexible = len(rows.schema.continuous) and spec.family is not LinearGaussian
+        single = judge.best(judge.networks(single_spec), -2 if is_flexible else 0)
+    else:
+        single = judge.ranked(initialise(single_spec, judge.rows))
+    limit = max(1, single.estimate.fitted.structure.max_parents) if chooses_parents else spec.max_parents
+    if spec.components not in (1, "auto"):
+        return initialise(replace(spec, max_parents=limit), rows)
+
+    rivals = []
+    is_logistic_tried = may_be_logistic and (
+        spec.components == "auto" or fixed or _outgrows_tables(single.estimate, spec, rows)
+    )
+    if spec.components == "auto" and (not is_logistic_tried or judge.rows.values.numel() < _SMALL_CELLS):
+        mixture = judge.best(judge.mixtures(replace(spec, max_parents=limit), single), 1)
+        rivals += [] if mixture is single else [mixture.estimate]
+    if is_logistic_tried and not spec.is_late:
+        rivals.append(initialise(logistic, judge.rows, single.estimate))
+    winner = single.estimate
+    if rivals:
+        winner = judge.best(map(judge.finished, [single.estimate, *rivals]), 1).estimate
+    return _on_all_rows(winner, replace(winner.spec, structure=spec.structure), rows, validation is not None, fixed)
+
+
+def _on_all_rows(winner: Estimate, spec: Spec, rows: Rows, has_seen_all: bool, fixed: Estimate | None) -> Estimate:
+    """The held-out rows have done their work, so now they are fitted too. `spec` leaves the structure open again."""
+    is_single = spec.components == 1 and not spec.is_all_logistic(rows)
+    if rows.whole is not None:  # a single model can use more than the sample, if every process agrees on it
+        if (limit := rows.processes.first(spec.max_parents if is_single else None)) is not None:
+            return fixed or initialise(replace(spec, max_parents=limit, components=1, discrete_factor="table"), rows)
+        rows = rows.resident
+    if spec.is_all_logistic(rows) or (winner.is_final and (has_seen_all or spec.is_late)):
+        return winner
+    if has_seen_all and not (is_single and rows.has_missing):
+        return winner
+    winner = Estimate(winner.spec, winner.model)
+    return (fixed or initialise(spec, rows, winner, tries=2)) if is_single else winner
+
+
+def _may_be_logistic(spec: Spec, rows: Rows) -> bool:
+    """Whether the options allow logistic factors, and the rows can support the weights of their decoder."""
+    levels = rows.schema.array
+    if spec.discrete_factor != "auto" or spec.smoothing is not None or not levels.all() or len(levels) < 3:
+        return False
+    return rows.count >= _FEWEST_FOR_LOGISTIC and (levels - 1).sum() * levels.mean() * FEATURES <= 4 * rows.count * len(
+        levels
+    )
+
+
+def _needs_decoder(spec: Spec, rows: Rows) -> bool:
+    """Whether a decoder has fewer parameters than the components' tables, which would lose over 0.1 nats to noise."""
+    levels = rows.schema.array
+    if spec.components == "auto" or spec.components < FEATURES:
+        return False
+    return (
+        spec.max_parents not in (0, 1) or spec.components * (levels - 1).sum() * levels.mean() / (2 * rows.count) > 0.1
+    )
+
+
+def _outgrows_tables(estimate: Estimate, spec: Spec, rows: Rows) -> bool:
+    """Whether some table is too large for the rows, or too dear to take a parent that plainly matters."""
+    structure, levels = estimate.spec.structure, rows.schema.array
+    if structure is None or spec.components != 1 or rows.context is not None:
+        return False
+    if estimate.search is not None:
+        return estimate.search.lacks_parents(structure, math.inf if spec.max_parents == "auto" else spec.max_parents)
+    return any(
+        len(found) > 4 and np.prod(levels[list(found)], dtype=float) > rows.count / 20 for found in structure.parents
+    )

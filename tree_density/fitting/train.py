@@ -1,0 +1,284 @@
+"""The one gradient loop, and its usual objective: the log-likelihood, node by node."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..data.processes import ProcessGroup
+from ..data.rows import Rows
+from ..evaluation.factorisation import Factorisation, Term
+from ..factors.base import Given
+from ..progress import progress_bar
+from ..randomness import generator, uniform
+from ..tensors import per_chunk
+from .holdout import MAX_HELD_OUT
+from .spec import Spec
+
+_POOL_CELLS, _POOL_STEPS = 1 << 26, 250
+_CHECK_EVERY = 25
+_PATIENCE = 3  # checks without progress before a node's learning rate is cut
+_CUT, _CUTS = 0.3, 3  # a node stops at its third cut
+_PROGRESS = 1e-3  # nats a row
+_SURPRISE = 30.0  # nats below the median row
+_EVIDENCE = 3.0  # nats over all held-out rows
+_CLIP = 5.0  # of a node's gradient: one outlier's would swamp Adam's memory for hundreds of steps
+
+History = list[tuple[int, float]]
+"""Steps, with the held-out rows' mean gain over the start by then, in nats."""
+
+
+class Objective(Protocol):
+    def step(self, batch: Any) -> None:
+        """One update. Its shapes are static, and it never waits for the device."""
+
+    def check(self, is_last: bool) -> tuple[float, bool]:
+        """Score the held-out rows and keep the best state. Give the gain so far, and whether to go on."""
+
+
+def ascend(
+    objective: Objective, batches: Iterator[Any], steps: int, check_every: int, spec: Spec, processes: ProcessGroup
+) -> History:
+    """Step until `steps`, the deadline, or the objective's own stop."""
+    if not steps or processes.first(spec.is_late):
+        return []
+    history = [(0, 0.0)]
+    with progress_bar(steps, "training", spec.training.progress) as bar:
+        for step, batch in enumerate(batches, 1):
+            objective.step(batch)
+            bar.update()
+            is_due = step % check_every == 0
+            is_last = step == steps or ((is_due or processes.size == 1) and processes.first(spec.is_late))
+            if is_due or is_last:
+                gain, goes_on = objective.check(is_last)
+                history.append((step, gain))
+                if is_last or not goes_on:
+                    break
+    return history
+
+
+class Adam:
+    """Adam's ascent on one tensor, with a warm-up, and Polyak averaging of its path."""
+
+    def __init__(self, start: Tensor) -> None:
+        self.current, self.average, self.steps = start.clone(), start.clone(), 0
+        self.momentum, self.power = torch.zeros_like(start), torch.zeros_like(start)
+
+    def step(self, gradient: Tensor, rate: Tensor | float) -> None:
+        self.steps = step = self.steps + 1
+        self.momentum.lerp_(gradient, 0.1)
+        self.power.lerp_(gradient.square_(), 0.01)
+        rate = rate * (min(1, step / 10) * math.sqrt(1 - 0.99**step) / (1 - 0.9**step))
+        self.current.addcdiv_(self.momentum * rate, self.power.sqrt().add_(1e-8))
+        self.average.lerp_(self.current, max(0.02, 5 / (step + 4)))
+
+    def keep(self, rows: Tensor) -> None:
+        for name in "current", "average", "momentum", "power":
+            setattr(self, name, getattr(self, name)[rows])
+
+
+class Columns(NamedTuple):
+    """Standardised complete rows, laid out for `Term.read`."""
+
+    values: Tensor
+    context: Tensor | None
+    is_observed: Tensor | None = None
+    """Like `values`, if an E step drew some of the cells."""
+
+    @classmethod
+    def of(cls, view: Factorisation, rows: Rows) -> "Columns":
+        return cls(view.columns(rows.values), view.context_columns(rows.labelled_context), observed_cells(rows))
+
+    def show(self, needed: Tensor) -> Tensor:
+        """(nodes, rows): whether all the (nodes, members) cells `needed` were observed."""
+        assert self.is_observed is not None
+        return self.is_observed[needed].all(1)
+
+
+def observed_cells(rows: Rows) -> Tensor | None:
+    """(variables + 1, rows), and true in the last row, which empty slots read."""
+    return None if rows.imputed is None else ~pad(rows.imputed.T, (0, 0, 0, 1))
+
+
+class Task(NamedTuple):
+    """Some nodes to train."""
+
+    term: Term
+    jitter: Tensor | None
+    """(nodes, 1 + continuous parents, 1): the widths of the uniform noise that dequantises what they read."""
+    needed: Tensor | None = None
+    """(nodes, members): the cells that must be observed for a row to count."""
+
+    @property
+    def parameters(self) -> dict[str, Tensor]:
+        """Those that are not frozen."""
+        return {name: tensor for name, tensor in self.term.factor.named_parameters() if tensor.requires_grad}
+
+    def read(self, data: Columns) -> tuple[Tensor, Given]:
+        value, (inputs, codes) = self.term.read(data.values, data.context)
+        if self.jitter is not None:
+            noise = uniform(value, *self.jitter.shape[:2], value.shape[1]).sub_(0.5).mul_(self.jitter)
+            value += noise[:, 0]
+            inputs[:, : self.term.slots] += noise[:, 1:]
+        return value, Given(inputs, codes)
+
+    def prepare(self, data: Columns) -> tuple[Tensor, ...]:
+        """The factor's own preparation, and then whether each row counts for each node."""
+        value, given = self.read(data)
+        counts = value.new_ones(()).expand_as(value)
+        if self.needed is not None and data.is_observed is not None:
+            counts = data.show(self.needed).to(value.dtype)
+        return *self.term.factor.prepare(value, given), counts
+
+
+def train_nodes(
+    view: Factorisation, tasks: list[Task], rows: Rows, held_out: Rows, spec: Spec, processes: ProcessGroup
+) -> History:
+    """Train the factors of `tasks` in place. Every process holds the same `rows`, and steps on its share of them."""
+    options, count, device = spec.training, max(1, int(rows.count)), rows.device
+    batch_size = min(count, options.batch_size or (128 if count < 2000 else 256 if count < 30_000 else 512))
+    batch_size = -(-batch_size // processes.size)
+    steps = int(min(5000, 500 + count / 8)) if options.max_steps is None else options.max_steps
+    if processes.size > 1:
+        for tensor in (tensor for task in tasks for tensor in task.term.factor.tensors().values()):
+            if tensor.is_floating_point():
+                processes.add(tensor.mul_(processes.rank == 0))  # so that all start alike
+        rows = rows.weighty()
+        rows = rows[processes.rank % len(rows) :: processes.size]
+    cumulative = None if rows.weights is None else rows.weights.cumsum(0)
+
+    def draw(size: int) -> Rows:
+        """One row from each of `size` equal strata: every row once, if that is how many there are."""
+        strata = torch.arange(size, device=device, dtype=torch.float64)
+        points = (strata + uniform(strata)) * (rows.count / size * (1 - 1e-12))
+        return rows[points.long() if cumulative is None else torch.searchsorted(cumulative, points)]
+
+    checks = Columns.of(view, held_out.sample(2 * MAX_HELD_OUT))
+    blocks = [_Block(task, checks, options.learning_rate or 0.01, processes) for task in tasks if task.parameters]
+    if not blocks:
+        return []
+    objective = _Nodes(blocks)
+    # Rows are prepared in pools. One that holds every row serves until its noise should be renewed.
+    width = sum(tensor[..., 0].numel() for block in blocks for tensor in block.held_out)
+    pool = max(batch_size, min(count, _POOL_CELLS // width, _POOL_STEPS * batch_size, steps * batch_size))
+    epochs = -(-_POOL_STEPS * batch_size // pool) if pool == count and spec.source is None else 1
+
+    def batches() -> Iterator[Tensor]:
+        while True:
+            columns = Columns.of(view, (spec.source or draw)(pool))
+            for block in objective.active:
+                block.pool = block.task.prepare(columns)
+            for _ in range(epochs):
+                order = torch.randperm(pool, device=device, generator=generator(device))
+                yield from order.split(batch_size)[: pool // batch_size]
+
+    history = ascend(objective, batches(), steps, _CHECK_EVERY, spec, processes)
+    for block in blocks if history else ():
+        block.finish()
+    return history
+
+
+class _Nodes:
+    """The log-likelihood is a sum over nodes that share no parameters, so each can stop on its own."""
+
+    def __init__(self, blocks: list["_Block"]) -> None:
+        self.blocks = self.active = blocks
+
+    def step(self, batch: Tensor) -> None:
+        for block in self.active:
+            block.step(batch)
+
+    def check(self, is_last: bool) -> tuple[float, bool]:
+        self.active = [block for block in self.active if block.check()]
+        return float(sum(block.gain for block in self.blocks)), bool(self.active)
+
+
+class _Block:
+    """Adam on one (nodes, parameters) matrix, so that each node's rate, best state and stop cost no loop."""
+
+    def __init__(self, task: Task, held_out: Columns, learning_rate: float, processes: ProcessGroup) -> None:
+        self.task, self.processes = task, processes
+        self.parameters = task.parameters
+        self.start = torch.cat([tensor.detach().reshape(len(tensor), -1) for tensor in self.parameters.values()], 1)
+        self.held_out = self.pool = task.prepare(held_out)
+        self.adam, self.best = Adam(self.start), self.start.clone()
+        self.rate = self.start.new_full((len(self.start), 1), learning_rate)
+        self.active = torch.arange(len(self.start), device=self.start.device)
+        self.stalls, self.cuts = torch.zeros_like(self.active), torch.zeros_like(self.active)
+        self.whole = task, self.held_out
+        # A row that is already a wild outlier gets less say, or it alone would choose the best state.
+        scores = self._held_out_scores(self.start)
+        self.say = (_SURPRISE / (scores.median(1, keepdim=True).values - scores).clamp(min=_SURPRISE)).nan_to_num(1)
+        self.say *= self.held_out[-1]
+        self.start_scores = scores * self.say
+        self.best_score = self.start_scores.mean(1).nan_to_num(-math.inf, -math.inf, -math.inf)
+
+    @property
+    def gain(self) -> Tensor:
+        return (self.best_score - self.start_scores.mean(1)).nan_to_num(0, 0, 0).sum()
+
+    def _unpack(self, matrix: Tensor) -> dict[str, Tensor]:
+        shapes = [tensor.shape[1:] for tensor in self.parameters.values()]
+        pieces = zip(self.parameters, matrix.split([shape.numel() for shape in shapes], 1), shapes, strict=True)
+        return {name: piece.view(len(matrix), *shape) for name, piece, shape in pieces}
+
+    def _held_out_scores(self, matrix: Tensor) -> Tensor:
+        factor = self.task.term.factor.view(self._unpack(matrix))
+        step = per_chunk(len(matrix) * factor.cost, matrix.device, least=256)
+        chunks = zip(*(tensor.split(step, -1) for tensor in self.held_out[:-1]), strict=True)
+        scores = torch.cat([factor.prepared_log_prob(*chunk) for chunk in chunks], 1)
+        self.processes.add(scores)  # so that every rank decides alike
+        return scores / self.processes.size
+
+    def step(self, rows: Tensor) -> None:
+        *batch, counts = [tensor.gather(-1, rows.expand(*tensor.shape[:-1], -1)) for tensor in self.pool]
+        with torch.enable_grad():
+            current = self.adam.current.detach().requires_grad_()
+            scores = self.task.term.factor.view(self._unpack(current)).prepared_log_prob(*batch)
+            (gradient,) = torch.autograd.grad(scores, current, counts / (len(rows) * self.processes.size))
+        self.processes.add(gradient.nan_to_num_(0, 0, 0))
+        gradient *= (_CLIP / gradient.norm(dim=1, keepdim=True)).clamp(max=1)
+        self.adam.step(gradient, self.rate)
+
+    def check(self) -> bool:
+        """Score the held-out rows, keep each node's best state, and say whether any node goes on."""
+        scores = self._held_out_scores(self.adam.average) * self.say[self.active]
+        score = scores.mean(1).nan_to_num(-math.inf, -math.inf, -math.inf)
+        record = self.best_score[self.active]
+        self.best[self.active] = torch.where((score > record)[:, None], self.adam.average, self.best[self.active])
+        self.best_score[self.active] = torch.maximum(score, record)
+        self.stalls = (self.stalls + 1) * ~(score > record + _PROGRESS)
+        cut = self.stalls >= _PATIENCE
+        self.rate = torch.where(cut[:, None], self.rate * _CUT, self.rate)
+        self.stalls, self.cuts = self.stalls * ~cut, self.cuts + cut
+        # A node that stalls before it has shown any real gain would be left at its start anyway.
+        gain = (self.best_score - self.start_scores.mean(1))[self.active] * scores.shape[1]
+        (going,) = (self.cuts < torch.where(gain < _EVIDENCE, 1, _CUTS)).nonzero(as_tuple=True)
+        if 0 < len(going) < len(self.active):
+            self._keep(going)
+        return len(going) > 0
+
+    def _keep(self, nodes: Tensor) -> None:
+        self.adam.keep(nodes)
+        for name in "rate", "active", "stalls", "cuts":
+            setattr(self, name, getattr(self, name)[nodes])
+        extras = (None if tensor is None else tensor[nodes] for tensor in self.task[1:])
+        self.task = Task(self.task.term.select(nodes), *extras)
+        self.held_out, self.pool = (tuple(tensor[nodes] for tensor in data) for data in (self.held_out, self.pool))
+
+    def finish(self) -> None:
+        """Store each node's best state, unless its gain over the start could be luck."""
+        if not self.best_score.isfinite().all():
+            raise ValueError(
+                f"{type(self.task.term.factor).__name__} never gave the held-out rows a finite score; "
+                "check the data for extreme values, or lower the learning rate"
+            )
+        self.task, self.held_out = self.whole
+        gains = self._held_out_scores(self.best) * self.say - self.start_scores
+        # A likelihood ratio must be large, and must not rest on a few rows.
+        is_luck = gains.sum(1) <= _EVIDENCE + (gains.var(1, correction=0) * gains.shape[1]).sqrt()
+        for name, tensor in self._unpack(torch.where(is_luck[:, None], self.start, self.best)).items():
+            self.parameters[name].copy_(tensor)
