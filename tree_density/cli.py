@@ -184,7 +184,7 @@ def main() -> None:
 @click.option("--max-seconds", type=click.FloatRange(0), help="Stop training and searching after this long.")
 @click.option("--batch-size", type=click.IntRange(1))
 @click.option("--learning-rate", type=float)
-@click.option("--progress/--no-progress", default=None, help="By default a bar appears after two seconds.")
+@click.option("--progress/--no-progress", default=None, help="By default, a terminal shows one after two seconds.")
 @click.option("--stream/--no-stream", default=None, help="Read the file in parts. By default, if it is large.")
 @click.option("--seed", type=click.IntRange(0))
 @_device

@@ -9,6 +9,7 @@ from ..data.rows import Rows
 from ..factors.table import Table
 from ..information.counts import PairCounts
 from ..models.density import TreeDensity
+from ..search.constraints import complexity
 from .expect import ExpectedRows, draw, draw_marginally, expected_counts, has_closed_form, is_exact
 from .holdout import can_split, mean_log_likelihood, scored_part, split
 from .maximise import maximise, set_mixing, solve
@@ -16,8 +17,8 @@ from .search import Search
 from .spec import Spec
 
 _EXACT_ROUNDS, _MIXTURE_ROUNDS, _TRAINED_ROUNDS = 300, 30, 6
-_EXACT_PROGRESS = 1e-3  # nats for each variable, in all: far below what the rows can resolve
-_MIXTURE_PROGRESS = 2e-4  # the same, for each row: a mixture's likelihood creeps up for hundreds of rounds
+_EXACT_PROGRESS = 1e-3  # nats in all for each parameter, whose noise alone is worth 0.5
+_MIXTURE_PROGRESS = 2e-4  # nats a cell: a mixture's likelihood creeps up for hundreds of rounds
 _TRAINED_PROGRESS = 0.01  # nats a held-out row, for each variable that has missing cells
 _NEGLIGIBLE_SHARE = 0.035  # of a column's cells: rough draws of so few cannot move the fit
 _COPIES, _COPIED_CELLS = 4, 1 << 24
@@ -105,12 +106,13 @@ def em(estimate: Estimate, spec: Spec, rows: Rows, held_out: Rows | None, rounds
     if trains and rounds > 1 and not is_new and (held_out is not None or can_split(rows)):
         checks = scored_part(split(rows, spec.seed)[1] if held_out is None else held_out)
 
-    last = -math.inf
+    last, progress = -math.inf, _MIXTURE_PROGRESS * len(rows.schema) * rows.count
+    if exactly and not has_labels:
+        progress = _EXACT_PROGRESS * complexity(model.structure, rows.schema)
     for number in range(rounds):
         if (number or not is_new) and rows.processes.first(spec.is_late):
             break
         if exactly:
-            progress = len(rows.schema) * (_MIXTURE_PROGRESS * rows.count if has_labels else _EXACT_PROGRESS)
             if not last + progress < (last := _exact_round(model, rows, spec)):
                 break
             continue

@@ -23,7 +23,8 @@ from .maximise import Block
 from .spec import Spec
 from .train import Columns
 
-_AFFORDABLE = 1 << 24  # floats, to sum over every component of every incomplete row
+_AFFORDABLE = 1 << 24  # floats, to sum over the latents of every incomplete row
+_LIGHT = 32  # floats for each cell, which any number of rows can afford
 _NEGLIGIBLE = 1e-4  # a responsibility
 _CACHED_CELLS = 1 << 26
 _BURN_IN, _FIRST_DRAWS = 2, 16  # Gibbs sweeps; and importance draws, from which a new chain starts
@@ -43,7 +44,9 @@ def has_closed_form(model: TreeDensity) -> bool:
 
 def _is_direct(view: Factorisation, rows: Rows) -> bool:
     query = rough_query(view, rows)
-    return query.draws_directly and (view.log_weights is None or query.row_cost * len(rows) <= _AFFORDABLE)
+    is_linear_in_size = view.is_linear or view.layout.structure.max_parents <= 1
+    is_light = view.log_weights is None and (is_linear_in_size or query.row_cost <= _LIGHT * len(view))
+    return query.draws_directly and (is_light or query.row_cost * len(rows) <= _AFFORDABLE)
 
 
 def expected_counts(view: Factorisation, rows: Rows, spec: Spec) -> tuple[float, list[Tensor]] | None:
@@ -177,8 +180,6 @@ def _missing_cells(view: Factorisation, rows: Rows, state: Rows | None, copies: 
     query = rough_query(view, rows, _FIRST_DRAWS)
     if query.draws_directly:
         return query.sample(copies)
-    if state is None and copies == 1:
-        return query.sample(1)
     start, is_missing = query.sample(1)[0] if state is None else state.values, rows.values.isnan()
     gibbs, draws = Gibbs(view, np.flatnonzero(rows.summary.has_missing)), []
     columns, context, _ = Columns.of(view, replace(rows, values=start))

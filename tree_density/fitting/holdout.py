@@ -1,5 +1,6 @@
 """The one split of the rows, the one score of a model, and the one comparison of two."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -16,7 +17,7 @@ from ..randomness import seeded
 MAX_HELD_OUT = 4096
 _FEWEST_TO_SPLIT = 20
 _LARGE_GAIN = 0.01  # nats a variable: too much to pass over for the sake of a simpler model
-_DRAWS = 64  # for each row, where only importance sampling can integrate its missing cells
+_DRAWS = 32  # for each row, where only importance sampling can integrate its missing cells
 
 
 def can_split(rows: Rows) -> bool:
@@ -46,7 +47,7 @@ def split(rows: Rows, seed: int) -> tuple[Rows, Rows]:
 
 def rough_query(model: Factorisation, rows: Rows, draws: int = _DRAWS) -> Query:
     """About the missing cells of `rows`: exact where that is cheap, and otherwise at a bounded cost."""
-    return Query(model, rows.values, rows.labelled_context, Tolerance(0.1, draws, report=lambda _: None)).roughly()
+    return Query(model, rows.values, rows.labelled_context, Tolerance(math.inf, draws, report=lambda _: None)).roughly()
 
 
 def scored_part(held_out: Rows, is_linear: bool = False) -> Rows:

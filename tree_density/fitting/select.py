@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from ..data.copies import distinct
 from ..data.rows import Rows
 from ..factors.gaussian import LinearGaussian
 from .continuous_mixture import FEATURES
@@ -18,7 +19,7 @@ from .initialise import initialise
 from .spec import Spec
 
 PARENTS = (1, 2, 4, 8, 16)
-_COMPONENTS = (2, 4, 8, 16, 32)
+_COMPONENTS, _MANY_COMPONENTS = (2, 4, 8, 16, 32), (64, 256)
 _ROWS_A_COMPONENT = 10
 _FEWEST_FOR_LOGISTIC = 500  # rows
 _SMALL_CELLS = 1 << 17  # beyond this, a continuous mixture beats the few components that EM can afford
@@ -86,7 +87,10 @@ class Judge:
         """`single`, and then twice as many components each time."""
         yield single
         structure, is_dear = spec.structure, spec.max_parents > 1 and len(self.rows.schema.continuous)
-        for count in (count for count in _COMPONENTS if count * _ROWS_A_COMPONENT <= self.rows.count):
+        counts = [count for count in _COMPONENTS if count * _ROWS_A_COMPONENT <= self.rows.count]
+        if _is_plentiful(spec, self.rows):
+            counts += _MANY_COMPONENTS
+        for count in counts:
             reused = structure if is_dear and count not in (2, 8) else spec.structure
             estimate = initialise(replace(spec, components=count, structure=reused), self.rows, tries=1)
             structure = estimate.spec.structure
@@ -126,8 +130,10 @@ def select(spec: Spec, rows: Rows, validation: Rows | None) -> Estimate:
     is_logistic_tried = may_be_logistic and (
         spec.components == "auto" or fixed or _outgrows_tables(single.estimate, spec, rows)
     )
-    if spec.components == "auto" and (not is_logistic_tried or judge.rows.values.numel() < _SMALL_CELLS):
-        mixture = judge.best(judge.mixtures(replace(spec, max_parents=limit), single), 1)
+    tables = replace(spec, max_parents=limit)
+    is_affordable = judge.rows.values.numel() < _SMALL_CELLS or _is_plentiful(tables, judge.rows)
+    if spec.components == "auto" and (is_affordable or not is_logistic_tried):
+        mixture = judge.best(judge.mixtures(tables, single), 1)
         rivals += [] if mixture is single else [mixture.estimate]
     if is_logistic_tried and not spec.is_late:
         rivals.append(initialise(logistic, judge.rows, single.estimate))
@@ -164,12 +170,22 @@ def _may_be_logistic(spec: Spec, rows: Rows) -> bool:
 
 def _needs_decoder(spec: Spec, rows: Rows) -> bool:
     """Whether a decoder has fewer parameters than the components' tables, which would lose over 0.1 nats to noise."""
-    levels = rows.schema.array
     if spec.components == "auto" or spec.components < FEATURES:
         return False
-    return (
-        spec.max_parents not in (0, 1) or spec.components * (levels - 1).sum() * levels.mean() / (2 * rows.count) > 0.1
-    )
+    return spec.max_parents not in (0, 1) or _noise(spec.components, rows) > 0.1
+
+
+def _is_plentiful(spec: Spec, rows: Rows) -> bool:
+    """Whether discrete rows can support hundreds of free trees, and repeat so often that EM on them is cheap."""
+    if spec.max_parents > 1 or len(rows.schema.continuous) or rows.context is not None:
+        return False
+    return _noise(_MANY_COMPONENTS[-1], rows) < 0.05 and distinct(rows).values.numel() < 2 * _SMALL_CELLS
+
+
+def _noise(components: int, rows: Rows) -> float:
+    """The nats a row that a mixture of trees loses to estimation: half its parameters, over the rows."""
+    levels = rows.schema.array
+    return float(components * (levels - 1).sum() * levels.mean() / (2 * rows.count))
 
 
 def _outgrows_tables(estimate: Estimate, spec: Spec, rows: Rows) -> bool:
