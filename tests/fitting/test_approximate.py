@@ -42,7 +42,9 @@ def entropy(g, keep):
 
 
 def weight(g, structure):
-    return sum(entropy(g, [i]) + entropy(g, own) - entropy(g, [i, *own]) for i, own in enumerate(structure.parents))
+    return sum(
+        entropy(g, [i]) + entropy(g, parents) - entropy(g, [i, *parents]) for i, parents in enumerate(structure.parents)
+    )
 
 
 def dense(f):
@@ -92,7 +94,7 @@ def test_projection_keeps_edge_marginals_from_every_root():
 
 @given(structures(5, 5, max_parents=1), structures(5, 5, max_parents=2))
 def test_our_own_models_are_exact_sources_and_targets(tree, network):
-    g, f = (shaken(td.TreeDensity(own, discrete=dict(enumerate(LEVELS))), 1)() for own in (tree, network))
+    g, f = (shaken(td.TreeDensity(graph, discrete=dict(enumerate(LEVELS))), 1)() for graph in (tree, network))
     for a, b in (g, f), (f, g):
         p, q = joint(a, LEVELS), joint(b, LEVELS)
         assert_close(kl_divergence(a, b), (p * (p / q).log()).sum())
@@ -100,7 +102,7 @@ def test_our_own_models_are_exact_sources_and_targets(tree, network):
         assert_close(a.entropy(), torch.special.entr(p).sum())
         assert_close(a.mean, p.flatten() @ all_rows(LEVELS).double())
         assert_close(joint(td.approximate(a, b.structure)(), LEVELS), joint(td.approximate(p, b.structure)(), LEVELS))
-    g, f = (shaken(td.TreeDensity(own, factor="gaussian"), 0.5)() for own in (tree, network))
+    g, f = (shaken(td.TreeDensity(graph, factor="gaussian"), 0.5)() for graph in (tree, network))
     for a, b in (g, f), (f, g):
         expected = kl_divergence(dense(a), dense(b))
         for pair in (a, b), (dense(a), b), (a, dense(b)):

@@ -37,7 +37,7 @@ def test_exact_relations_are_kept(factor, dtype, decimals):
     x = torch.cat([base, 2 * base[:, :1], base[:, 1:]], 1)
     model = td.fit(x[:500], factor=factor, training=BRIEF)
     assert undirected(model.structure) >= {(0, 2), (1, 3)}
-    assert model().log_prob(x[500:]).median() > 15
+    assert model().log_prob(x[500:]).median() > 20
     assert model().log_prob(x[500:]).isfinite().all()
     draws = model().sample((500,))
     assert_close(draws[:, 2:], draws[:, :2] * torch.tensor([2, 1]), atol=1e-4, rtol=1e-4)
@@ -83,7 +83,7 @@ def test_many_levels_and_oversized_tables():
     f = td.fit(x, factor="gaussian", discrete=range(4), structure=edges, training=START)()
     draws = f.sample((500,))
     assert f.log_prob(draws).isfinite().all()
-    assert (draws[:, 4] - draws[:, 0]).abs().median() < 1.5
+    assert (draws[:, 4] - draws[:, 0]).abs().median() < 1.1
 
 
 def with_cell(value):
@@ -96,7 +96,7 @@ def with_cell(value):
     ("x", "options", "message"),
     [
         (with_cell(math.inf), {}, "column 1 of x holds inf in row 17"),
-        (torch.tensor([[0, math.nan]] * 3), {}, "column 1 of x is all gaps"),
+        (torch.tensor([[0, math.nan]] * 3), {}, "column 1 of x is all missing"),
         (with_cell(math.inf), {"weights": torch.arange(20)}, "row 17"),
         (with_cell(-2).long(), {}, "column 1 of x holds -2 in row 17"),
         (with_cell(0.5), {"discrete": [1]}, "column 1 of x holds 0.5"),
@@ -108,7 +108,7 @@ def with_cell(value):
         (torch.zeros(5), {}, "2-d"),
         (torch.zeros(5, 2, 2), {}, "2-d"),
         (torch.zeros(1, 50_000), {}, "limit is 40,000"),
-        (torch.randn(3, 10_001).fill_diagonal_(math.nan), {}, "with gaps the limit"),
+        (torch.randn(3, 10_001).fill_diagonal_(math.nan), {}, "with missing cells the limit"),
         (torch.full((2, 100), 1000), {}, "limit for counting"),
         ([["a", "b"]], {}, "real numbers"),
         (with_cell(0), {"weights": -torch.ones(20)}, "not negative"),

@@ -39,8 +39,8 @@ def test_gaussian_child_gets_a_mean_and_scale_for_each_level():
     value = kind + (1 + kind) * torch.randn(3000).double()
     x = torch.stack([kind, value], 1)
     model = td.fit(x, factor="gaussian", structure=[(0, 1)], smoothing=0)
-    own = value[kind == 5]
-    expected = Normal(own.mean(), own.std(correction=0)).log_prob(own) + np.log(len(own) / 3000)
+    level = value[kind == 5]
+    expected = Normal(level.mean(), level.std(correction=0)).log_prob(level) + np.log(len(level) / 3000)
     assert_close(model().log_prob(x[kind == 5]), expected)
 
 
@@ -57,7 +57,7 @@ def test_mixed_chain_is_found(factor):
     model = td.fit(train, factor=factor, training=BRIEF)
     assert model.structure == td.learn_structure(train, factor=factor)
     assert undirected(model.structure) == set(chain(4))
-    assert mean_score(model, test) > -4.35  # the truth is -4.18
+    assert mean_score(model, test) > (-4.28 if factor == "flow" else -4.21)  # the truth is -4.18
 
 
 @pytest.mark.parametrize("cause", [0, 1])
@@ -66,7 +66,7 @@ def test_root_is_chosen_by_score(cause):
     x[:, 1 - cause] = x[:, cause] ** 2 + 0.3 * x[:, 1 - cause]
     model = td.fit(x[:2000], factor="neural")
     assert model.structure.edges == ((cause, 1 - cause),)
-    assert mean_score(model, x[2000:]) == pytest.approx(-1.634, abs=0.1)
+    assert mean_score(model, x[2000:]) == pytest.approx(-1.634, abs=0.06)
 
 
 @pytest.mark.parametrize("factor", ["neural", "flow"])
@@ -84,7 +84,7 @@ def test_links_that_flip_with_the_class_are_found():
     x[:, 1] *= label[:, 0]
     model = td.fit(x, context=label, penalty="bic")
     assert undirected(model.structure) == {(0, 2)}
-    assert mean_score(model, x, label) == pytest.approx(-1.5 * np.log(2), abs=0.03)
+    assert mean_score(model, x, label) == pytest.approx(-1.5 * np.log(2), abs=0.015)
 
 
 def test_whole_weights_equal_repeats_and_others_are_relative():
@@ -102,7 +102,7 @@ def test_training_follows_the_weights():
     x = torch.randn(6000, 1) * 2
     model = td.fit(x, weights=(Normal(1, 0.5).log_prob(x) - Normal(0, 2).log_prob(x)).exp()[:, 0])
     draws = model().sample((20_000,))
-    assert (draws.mean().item(), draws.std().item()) == pytest.approx((1, 0.5), abs=0.04)
+    assert (draws.mean().item(), draws.std().item()) == pytest.approx((1, 0.5), abs=0.025)
 
 
 def test_kinds_are_inferred_or_declared():

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import adjusted_rand_score
+from torch.distributions import Bernoulli, MultivariateNormal
 from torch.testing import assert_close
 
 import tree_density as td
@@ -44,7 +45,10 @@ def test_discrete_mixtures_match_enumeration(structure, size, family, has_contex
     assert f.log_prob(rows).exp().sum().item() == pytest.approx(1)
     assert_close(f.log_prob(rows), by_hand(model, rows, context).logsumexp(0))
     assert_close(
-        *(gradients(own, model) for own in (model(context).log_prob(rows), by_hand(model, rows, context).logsumexp(0)))
+        *(
+            gradients(scores, model)
+            for scores in (model(context).log_prob(rows), by_hand(model, rows, context).logsumexp(0))
+        )
     )
     x = with_gaps(f.sample((6,)), 0.5)
     joint = enumerated(f, levels, x)
@@ -106,6 +110,19 @@ def clusters(kind, rows):
     return {"codes": codes, "values": values, "mixed": torch.cat([codes[:, :6], values[:, :3]], 1)}[kind], labels
 
 
+def true_score(kind, x):
+    """The mean log-density of rows under the model of `clusters`."""
+    labels, (codes, size) = torch.arange(3)[:, None], {"codes": (12, 0), "values": (0, 6), "mixed": (6, 3)}[kind]
+    pattern, places = (torch.arange(12) % 3 == labels).double(), torch.arange(size).double()
+    joint = torch.tensor([0.55, 0.3, 0.15]).log().double()
+    if codes:
+        joint = joint + Bernoulli(0.1 + 0.8 * pattern[:, :codes]).log_prob(x[:, None, :codes]).sum(2)
+    if size:
+        covariance = 0.6 ** (places - places[:, None]).abs() * (0.5 + 0.5 * labels[:, None]) ** 2
+        joint = joint + MultivariateNormal(4 * pattern[:, :size], covariance).log_prob(x[:, None, codes:])
+    return joint.logsumexp(1).mean().item()
+
+
 @pytest.mark.parametrize(
     ("kind", "factor"), [("codes", "flow"), ("values", "gaussian"), ("values", "flow"), ("mixed", "flow")]
 )
@@ -114,18 +131,18 @@ def test_planted_clusters_are_found(kind, factor, max_parents, share):
     x, labels = clusters(kind, 3000)
     train, options = with_gaps(x[:1500], share), {"factor": factor, "max_parents": max_parents, "training": BRIEF}
     model = td.fit(train, components=3, **options)
-    assert adjusted_rand_score(labels[1500:].cpu(), model().component_probabilities(x[1500:]).argmax(1).cpu()) > 0.9
-    assert model.mixing.softmax(0).sort().values.tolist() == pytest.approx([0.15, 0.3, 0.55], abs=0.05)
-    assert mean_score(model, x[1500:]) > mean_score(td.fit(train, **options), x[1500:]) + 0.1
+    assert adjusted_rand_score(labels[1500:].cpu(), model().component_probabilities(x[1500:]).argmax(1).cpu()) > 0.97
+    assert model.mixing.softmax(0).sort().values.tolist() == pytest.approx([0.15, 0.3, 0.55], abs=0.025)
+    assert mean_score(model, x[1500:]) == pytest.approx(true_score(kind, x[1500:]), abs=0.05)
 
 
 def test_a_mixture_works_beside_a_context():
     x, labels = clusters("values", 2000)
     context = torch.randn(2000, 1).double()
     model = td.fit(x + context, context=context, components=3, factor="gaussian")
-    assert adjusted_rand_score(labels.cpu(), model(context).component_probabilities(x + context).argmax(1).cpu()) > 0.9
+    assert adjusted_rand_score(labels.cpu(), model(context).component_probabilities(x + context).argmax(1).cpu()) > 0.97
     assert mean_score(model, x + context, context) == pytest.approx(
-        mean_score(td.fit(x, components=3, factor="gaussian"), x), abs=0.05
+        mean_score(td.fit(x, components=3, factor="gaussian"), x), abs=0.015
     )
 
 
@@ -136,7 +153,7 @@ def test_auto_takes_a_mixture_only_where_it_helps_and_repeats(kind):
     first, second = (td.fit(x[:1500], validation=x[1500:], **options) for _ in range(2))
     assert first.components > 1
     assert_close(first.state_dict(), second.state_dict())
-    assert mean_score(first, x[1500:]) > mean_score(td.fit(x[:1500], factor="gaussian"), x[1500:])
+    assert mean_score(first, x[1500:]) == pytest.approx(true_score(kind, x[1500:]), abs=0.07)
     assert td.fit(code_chain(1500, [2] * 5) if kind == "codes" else gaussian_chain(1500, 5), **options).components == 1
 
 
@@ -156,11 +173,11 @@ def test_many_parents_get_a_logistic_factor(is_given):
     x = torch.randint(2, (6000, 13)).double()
     chance = (1.5 * (x[:, :12] - 0.5).sum(1)).sigmoid()
     x[:, 12] = torch.bernoulli(chance)
-    truth = torch.distributions.Bernoulli(chance).log_prob(x[:, 12])[4000:].mean() - 12 * math.log(2)
+    truth = Bernoulli(chance).log_prob(x[:, 12])[4000:].mean() - 12 * math.log(2)
     options = {"structure": [(node, 12) for node in range(12)]} if is_given else {"max_parents": 12}
     model = td.fit(x[:4000], training=td.Training(max_steps=300), **options)
     assert model.discrete_factor == "logistic"
-    assert mean_score(model, x[4000:]) > truth - 0.06
+    assert mean_score(model, x[4000:]) > truth - (0.02 if is_given else 0.06)
 
 
 @pytest.mark.parametrize("kind", ["codes", "values", "mixed"])
@@ -176,12 +193,13 @@ def test_too_many_components_still_give_finite_scores(kind, rows, components):
 def test_a_component_on_one_outlier_does_not_collapse():
     x = gaussian_chain(500, 3)
     x[0] = 1000
-    assert td.fit(x, components=4, factor="gaussian")().log_prob(x).max() < 3
+    assert td.fit(x, components=4, factor="gaussian")().log_prob(x).max() < 0  # the true density peaks at -1.7
 
 
 def test_no_time_gives_the_single_network():
     x = mixed_rows(1000)
-    assert td.fit(x, max_parents="auto", components="auto", training=td.Training(max_seconds=0)).components == 1
+    model = td.fit(x, max_parents="auto", components="auto", training=td.Training(max_seconds=0))
+    assert (model.components, model.structure.max_parents) == (1, 1)
 
 
 @pytest.mark.parametrize(

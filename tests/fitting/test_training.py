@@ -1,9 +1,22 @@
+import sys
+import time
+
 import pytest
 import torch
 from torch.testing import assert_close
 
 import tree_density as td
-from tests.helpers import START, mean_score
+from tests.helpers import START, chain, code_chain, gaussian_chain, mean_score, with_gaps
+
+
+class Clock(torch.overrides.TorchFunctionMode):
+    """Counts the calls to torch: a measure of work that is the same on any machine."""
+
+    calls = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.calls += 1
+        return function(*args, **(kwargs or {}))
 
 
 def parabola(rows):
@@ -30,7 +43,7 @@ def test_divergence_returns_a_finite_state(factor, rate):
     x = parabola(500)
     model = td.fit(x, factor=factor, training=td.Training(learning_rate=rate, max_steps=60))
     assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
-    assert mean_score(model, x) > -4
+    assert mean_score(model, x) > mean_score(td.fit(x, factor=factor, training=START), x) - 0.01
 
 
 def test_a_factor_that_is_never_finite_raises():
@@ -51,11 +64,38 @@ def test_no_time_means_no_steps():
     assert_close(td.fit(x, training=td.Training(max_seconds=0)).state_dict(), td.fit(x, training=START).state_dict())
 
 
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("codes", {"structure": chain(4), "components": 3}),
+        ("codes", {"components": 40, "discrete_factor": "logistic"}),
+        ("values", {"factor": "gaussian", "components": "auto", "max_parents": "auto"}),
+        ("values", {"max_parents": 2}),
+    ],
+)
+def test_work_ends_soon_after_the_deadline(monkeypatch, kind, options):
+    x = with_gaps(code_chain(600, [5] * 4).double() if kind == "codes" else gaussian_chain(600, 4), 0.3)
+
+    def work(limit):
+        with Clock() as clock:
+            monkeypatch.setattr(time, "monotonic", lambda: clock.calls)
+            td.fit(x, **options, training=td.Training(max_seconds=limit))
+        return clock.calls
+
+    start = work(0)  # the closed-form start is always made
+    assert start < work(start) < 2.5 * start  # with no limit, these take 4 to 60 times as much
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
 @pytest.mark.parametrize("progress", [True, False, None])
-def test_progress_bar_shows_on_request(progress, capsys):
+def test_progress_bar_shows_on_a_terminal_or_on_request(progress, is_terminal, capsys, monkeypatch):
+    monkeypatch.setattr("tree_density.progress._DELAY", 0)  # as for a long job
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
     td.fit(parabola(100), training=td.Training(max_steps=3, progress=progress))
     output = capsys.readouterr()
-    assert ("training" in output.err, output.out) == (bool(progress), "")
+    is_shown = is_terminal if progress is None else progress
+    assert "training" in output.err if is_shown else not output.err
+    assert not output.out
 
 
 @pytest.mark.parametrize("option", [{"max_steps": -1}, {"batch_size": 0}, {"learning_rate": 0}, {"max_seconds": -1}])
