@@ -58,7 +58,7 @@ def converge(estimate: Estimate, rows: Rows, held_out: Rows | None) -> Estimate:
     if spec.is_all_logistic(rows):
         rounds = min(rounds, 2)
     elif spec.present is not None:
-        rounds = _TRAINED_ROUNDS if spec.components > 1 else rounds
+        rounds = 2 * _TRAINED_ROUNDS  # the start may be far off
     elif spec.components == 1:
         # Curved links must be learned before the first draws, or those would straighten them.
         if estimate.model is None or (rounds > 1 and not has_closed_form(estimate.model)):
@@ -117,7 +117,7 @@ def em(estimate: Estimate, spec: Spec, rows: Rows, held_out: Rows | None, rounds
                 break
             continue
         if checks is not None:
-            progress = _TRAINED_PROGRESS * max(1, rows.summary.has_missing.sum())
+            progress = _TRAINED_PROGRESS * max(1, rows.summary.has_missing.sum()) * (spec.present is None)
             if not last + progress < (last := mean_log_likelihood(model, checks)):
                 break
         completed = draw(model, rows, completed, copies, has_labels)

@@ -16,7 +16,7 @@ from ..randomness import seeded
 
 MAX_HELD_OUT = 4096
 _FEWEST_TO_SPLIT = 20
-_LARGE_GAIN = 0.01  # nats a variable: too much to pass over for the sake of a simpler model
+LARGE_GAIN = 0.01  # nats a variable: too much to pass over for the sake of a simpler model
 _DRAWS = 32  # for each row, where only importance sampling can integrate its missing cells
 
 
@@ -79,4 +79,4 @@ def beats(scores: Tensor, other: Tensor, margin: float, variables: int) -> bool:
     bound = gains.abs().quantile(0.99, interpolation="lower")  # one wild row must not decide
     gains = gains.clamp(-bound, bound) if bound > 0 else gains
     error = float(gains.var(correction=0) / len(gains)) ** 0.5
-    return float(gains.mean()) > min(margin * error, _LARGE_GAIN * variables)
+    return float(gains.mean()) > min(margin * error, LARGE_GAIN * variables)

@@ -14,7 +14,7 @@ from ..factors.gaussian import LinearGaussian
 from .continuous_mixture import FEATURES
 from .em import Estimate, converge, drawn_rounds, em, started
 from .expect import is_exact
-from .holdout import beats, can_split, log_likelihoods, scored_part, split
+from .holdout import LARGE_GAIN, beats, can_split, log_likelihoods, scored_part, split
 from .initialise import initialise
 from .spec import Spec
 
@@ -126,20 +126,18 @@ def select(spec: Spec, rows: Rows, validation: Rows | None) -> Estimate:
     if spec.components not in (1, "auto"):
         return initialise(replace(spec, max_parents=limit), rows)
 
-    rivals = []
-    is_logistic_tried = may_be_logistic and (
-        spec.components == "auto" or fixed or _outgrows_tables(single.estimate, spec, rows)
-    )
-    tables = replace(spec, max_parents=limit)
+    finalists, tables = [single.estimate], replace(spec, max_parents=limit)
+    wants_decoder = may_be_logistic and spec.components == "auto"
     is_affordable = judge.rows.values.numel() < _SMALL_CELLS or _is_plentiful(tables, judge.rows)
-    if spec.components == "auto" and (is_affordable or not is_logistic_tried):
-        mixture = judge.best(judge.mixtures(tables, single), 1)
-        rivals += [] if mixture is single else [mixture.estimate]
-    if is_logistic_tried and not spec.is_late:
-        rivals.append(initialise(logistic, judge.rows, single.estimate))
-    winner = single.estimate
-    if rivals:
-        winner = judge.best(map(judge.finished, [single.estimate, *rivals]), 1).estimate
+    if spec.components == "auto" and (is_affordable or not wants_decoder):
+        mixture = judge.best(judge.mixtures(tables, single), 1).estimate
+        finalists += [] if mixture is single.estimate else [mixture]
+        wants_decoder = wants_decoder and not _is_enough(mixture.spec.components, judge.rows)
+    if not spec.is_late and (wants_decoder or (may_be_logistic and _outgrows_tables(single.estimate, spec, rows))):
+        finalists.append(initialise(logistic, judge.rows, single.estimate))
+    elif fixed is not None:
+        return fixed
+    winner = judge.best(map(judge.finished, finalists), 1).estimate if len(finalists) > 1 else single.estimate
     return _on_all_rows(winner, replace(winner.spec, structure=spec.structure), rows, validation is not None, fixed)
 
 
@@ -180,6 +178,11 @@ def _is_plentiful(spec: Spec, rows: Rows) -> bool:
     if spec.max_parents > 1 or len(rows.schema.continuous) or rows.context is not None:
         return False
     return _noise(_MANY_COMPONENTS[-1], rows) < 0.05 and distinct(rows).values.numel() < 2 * _SMALL_CELLS
+
+
+def _is_enough(components: int, rows: Rows) -> bool:
+    """Whether the ladder ended for want of structure, not of rows. A decoder would then find no more."""
+    return components != _COMPONENTS[-1] and _noise(2 * components, rows) < LARGE_GAIN * len(rows.schema)
 
 
 def _noise(components: int, rows: Rows) -> float:

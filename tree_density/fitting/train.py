@@ -177,7 +177,7 @@ def train_nodes(
 
     history = ascend(objective, batches(), steps, _CHECK_EVERY, spec, processes)
     for block in blocks if history else ():
-        block.finish()
+        block.finish(drops_luck=spec.present is None)  # `td.train` judges the whole model itself
     return history
 
 
@@ -269,7 +269,7 @@ class _Block:
         self.task = Task(self.task.term.select(nodes), *extras)
         self.held_out, self.pool = (tuple(tensor[nodes] for tensor in data) for data in (self.held_out, self.pool))
 
-    def finish(self) -> None:
+    def finish(self, drops_luck: bool) -> None:
         """Store each node's best state, unless its gain over the start could be luck."""
         if not self.best_score.isfinite().all():
             raise ValueError(
@@ -280,5 +280,5 @@ class _Block:
         gains = self._held_out_scores(self.best) * self.say - self.start_scores
         # A likelihood ratio must be large, and must not rest on a few rows.
         is_luck = gains.sum(1) <= _EVIDENCE + (gains.var(1, correction=0) * gains.shape[1]).sqrt()
-        for name, tensor in self._unpack(torch.where(is_luck[:, None], self.start, self.best)).items():
+        for name, tensor in self._unpack(torch.where(is_luck[:, None] & drops_luck, self.start, self.best)).items():
             self.parameters[name].copy_(tensor)

@@ -40,7 +40,10 @@ def credible_edges(
     tree[children[is_sure]] = parents[is_sure]
     while (tree != tree[tree]).any():
         tree = tree[tree]
-    nodes = np.union1d(parents, children)  # the others, such as constant columns, were never in the running
+    nodes = np.union1d(parents, children)
+    others = np.setdiff1d(np.arange(size), nodes)
+    first, last = (gains[index(others, gains.device), node] for node in nodes[[0, -1]].tolist())
+    nodes = np.union1d(nodes, others[(first != last).cpu().numpy()])  # a constant column was never in the running
     pairs, ordered = _candidates(gains, support, compared, nodes, tree, 0.99 * float(evidence.min()))
     bars = np.log(pairs / np.arange(1, len(ordered) + 1))
 
