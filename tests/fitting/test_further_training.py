@@ -164,3 +164,9 @@ def test_bad_input_names_the_cause_and_leaves_the_model(change, message):
     with pytest.raises((ValueError, TypeError), match=message):
         td.train(**{"model": model, "x": x} | change(x))
     assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_missing_cells_do_not_hold_a_new_model_near_its_start():
+    x, test = code_chain(8000, [3] * 3).float().chunk(2)
+    x, model = with_gaps(x, 0.3), td.TreeDensity(chain(3), discrete={0: 3, 1: 3, 2: 3}, discrete_factor="logistic")
+    assert mean_score(td.train(model, x), test) == pytest.approx(mean_score(td.fit(x), test), abs=0.015)

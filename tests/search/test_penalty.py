@@ -131,3 +131,7 @@ def test_a_search_cut_short_at_any_moment_is_valid_and_no_lighter_than_the_tree(
         assert constraints is None or set(constraints.required) <= set(found.edges)
         weights.append(problem.scores.totals(found)[0])
     assert min(weights) == weights[0] < weights[-1]
+
+
+def test_few_independent_columns_seldom_get_an_edge():
+    assert sum(len(td.learn_structure(torch.randn(500, 6), factor="gaussian").edges) for _ in range(40)) < 16

@@ -58,7 +58,9 @@ def converge(estimate: Estimate, rows: Rows, held_out: Rows | None) -> Estimate:
     if spec.is_all_logistic(rows):
         rounds = min(rounds, 2)
     elif spec.present is not None:
-        rounds = 2 * _TRAINED_ROUNDS  # the start may be far off
+        if spec.components == 1:  # draws from a start that is far off would hold the fit back
+            estimate = _available_cases(estimate, spec, rows, held_out)
+        rounds = 2 * _TRAINED_ROUNDS
     elif spec.components == 1:
         # Curved links must be learned before the first draws, or those would straighten them.
         if estimate.model is None or (rounds > 1 and not has_closed_form(estimate.model)):

@@ -210,7 +210,7 @@ def train(
     options = {"structure": model.structure, "components": model.components, "discrete_factor": model.discrete_factor}
     spec = Spec.checked(model.family, training, seed, **options)
     if (shape := getattr(x, "shape", ())) and len(shape) == 2 and shape[1] != len(model.structure):
-        raise ValueError(f"this model has {len(model.structure)} variables, but x has {shape[1]} columns")
+        raise ValueError(f"this model has {len(model.structure)} variables, but the data has {shape[1]}")
     rows, held_out = read_rows(x, model.discrete, weights, context, validation, model.loc.device)
     if (width := 0 if rows.context is None else rows.context.shape[1]) != model.context_size:
         raise ValueError(f"this model needs a context of {model.context_size} values for each row, and got {width}")
