@@ -213,3 +213,9 @@ def known_evidence():
             observe(dist.Normal(mu + a[first] + b[second], 1.0), y)
 
         yield name, model, evidence
+
+
+def lattice_edges(side):
+    """The two ends of each edge of a square lattice."""
+    cells = torch.arange(side * side).view(side, side)
+    return torch.cat([cells[:-1], cells.T[:-1]]).flatten(), torch.cat([cells[1:], cells.T[1:]]).flatten()
