@@ -1,12 +1,16 @@
 """Pyro models for the guide benchmarks: posteriordb's, and Gaussian ones whose evidence is known."""
 
 import json
+import math
 from functools import partial
 
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
 from pyro import sample
+from scipy import sparse
+from scipy.sparse.linalg import splu
 from torch.distributions import constraints
 from torch.nn.functional import pad
 
@@ -185,6 +189,17 @@ def state_space(y):
     return model
 
 
+def two_effects(y, first, second):
+    sizes = int(first.max()) + 1, int(second.max()) + 1
+
+    def model():
+        mu = sample("mu", dist.Normal(0.0, 3.0))
+        a, b = (vector(site, size, dist.Normal(0.0, 1.0)) for site, size in zip("ab", sizes, strict=True))
+        observe(dist.Normal(mu + a[first] + b[second], 1.0), y)
+
+    return model
+
+
 def known_evidence():
     """(name, model, log-evidence) for Gaussian models of about 200 latents, with data drawn from them."""
     torch.manual_seed(0)
@@ -203,19 +218,70 @@ def known_evidence():
     }
     for name, (first, second) in designs.items():
         y, evidence = drawn(torch.cat([3 * torch.ones(900, 1), *map(torch.nn.functional.one_hot, (first, second))], 1))
-
-        def model(y=y, first=first, second=second):
-            mu = sample("mu", dist.Normal(0.0, 3.0))
-            a, b = (
-                vector(site, int(groups.max()) + 1, dist.Normal(0.0, 1.0))
-                for site, groups in (("a", first), ("b", second))
-            )
-            observe(dist.Normal(mu + a[first] + b[second], 1.0), y)
-
-        yield name, model, evidence
+        yield name, two_effects(y, first, second), evidence
 
 
 def lattice_edges(side):
     """The two ends of each edge of a square lattice."""
     cells = torch.arange(side * side).view(side, side)
     return torch.cat([cells[:-1], cells.T[:-1]]).flatten(), torch.cat([cells[1:], cells.T[1:]]).flatten()
+
+
+def one_hot(indices, size):
+    return sparse.eye_array(size, format="csr")[indices.numpy()]
+
+
+def factorised(precision):
+    """A solver for a sparse positive definite matrix, and its log-determinant."""
+    lu = splu(precision.tocsc(), permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
+    return lu.solve, np.log(lu.U.diagonal()).sum()
+
+
+def linear_gaussian(root, design, noise):
+    """Draw y ~ N(design @ x, noise^2), where x has the precision root.T @ root.
+
+    Returns y, its log-evidence, the least KL of a mean-field guide, and the prior's log-density at 0.
+    """
+    prior = root.T @ root
+    posterior = prior + design.T @ design / noise**2
+    (solve_prior, log_det_prior), (solve, log_det) = factorised(prior), factorised(posterior)
+    x = solve_prior(root.T @ torch.randn(root.shape[0]).double().numpy())
+    y = torch.tensor(design @ x).to(torch.get_default_dtype()) + noise * torch.randn(design.shape[0])
+    shift = design.T @ y.numpy() / noise**2
+    evidence = dist.Normal(0.0, noise).log_prob(y).sum().item() + (shift @ solve(shift) + log_det_prior - log_det) / 2
+    mean_field = (np.log(posterior.diagonal()).sum() - log_det) / 2
+    return y, evidence, mean_field, (log_det_prior - len(x) * math.log(2 * math.pi)) / 2
+
+
+def lattice(side, smoothness=1):
+    """(model, log-evidence, mean-field's KL). The posterior precision is smoothness * Laplacian + 0.1 I."""
+    size, (first, second), spread, noise = side * side, lattice_edges(side), 10.0, 10 / 3
+    differences, identity = one_hot(first, size) - one_hot(second, size), sparse.eye_array(size)
+    root = sparse.vstack([math.sqrt(smoothness) * differences, identity / spread])
+    y, evidence, mean_field, constant = linear_gaussian(root, identity, noise)
+
+    def model():
+        x = flat("x", size)
+        energy = smoothness * (x[first] - x[second]).square().sum() + (x / spread).square().sum()
+        pyro.factor("field", constant - energy / 2)
+        observe(dist.Normal(x, noise), y)
+
+    return model, evidence, mean_field
+
+
+def crossed(*sizes):
+    """(model, log-evidence, mean-field's KL) for two crossed effects, with five rows for each latent."""
+    rows = 5 * sum(sizes)
+    groups = [torch.randperm(rows) % size for size in sizes]
+    design = sparse.hstack([sparse.csr_array(np.ones((rows, 1))), *map(one_hot, groups, sizes)])
+    y, evidence, mean_field, _ = linear_gaussian(sparse.diags_array([1 / 3] + [1.0] * sum(sizes)), design, 1.0)
+    return two_effects(y, *groups), evidence, mean_field
+
+
+GAUSSIAN = {
+    "lattice": partial(lattice, 30),
+    "smooth_lattice": partial(lattice, 30, smoothness=10),
+    "large_lattice": partial(lattice, 300),
+    "crossed": partial(crossed, 100, 300),
+    "large_crossed": partial(crossed, 1000, 3000),
+}
