@@ -1,0 +1,77 @@
+"""From products with a Hessian H to a Gaussian q with a small KL(q || N(0, H^-1)), at a cost linear in the size.
+
+Call `sparse_hessian`, `factorise` and `with_low_rank` in turn, and judge only the last result: the first two leave
+out stiff dense terms, which the third puts back.
+"""
+
+from typing import Literal
+
+import numpy as np
+import torch
+from scipy.sparse import csr_array, diags
+from torch import Tensor
+
+from ..inference.triangular import Arrows
+from ..randomness import generator, normal
+from .covariance import Covariance
+from .elimination import eliminate
+from .hessian import Product, sparse_hessian
+from .low_rank import whitened, with_low_rank
+
+__all__ = ["Product", "factorise", "sparse_hessian", "with_low_rank"]
+
+_AUTO_PARENTS = 16
+
+
+def factorise(
+    product: Product, hessian: csr_array, unit: Tensor, max_parents: int | Literal["auto"], arrows: Arrows | None = None
+) -> Covariance:
+    """Regress each latent on the parents that pay, at most `max_parents`, or else on exactly those in `arrows`.
+
+    `unit` is a rough scale for each latent, which stands in where the diagonal is not positive.
+    """
+    diagonal = unit.new_tensor(hessian.diagonal())
+    scales = diagonal.where(diagonal > 0, (-diagonal).maximum(unit**-2)).rsqrt()
+    parents = arrows if arrows is not None else _AUTO_PARENTS if max_parents == "auto" else max_parents
+    if not parents:
+        return Covariance.diagonal(scales) if arrows is None else Covariance.sparse(arrows, scales[:0], scales)
+    covariance = _shifted_factor(hessian, scales, parents)
+    # Entries that are missing from `hessian` void the guarantee of beating mean-field.
+    probes = normal(unit, len(unit), 8).sign()
+    if (whitened(product, covariance)(probes[:, :2]) - probes[:, :2]).square().mean() < 0.01:
+        return covariance
+    plain = Covariance.diagonal(scales) if arrows is None else Covariance.sparse(arrows, 0 * covariance.slopes, scales)
+    return min(plain, covariance, key=lambda candidate: _divergence(product, candidate, probes))
+
+
+def _shifted_factor(hessian: csr_array, scales: Tensor, parents: int | Arrows) -> Covariance:
+    """Eliminate, with Manteuffel's shift of the diagonal around any latent where the matrix proves indefinite."""
+    size, scaling = len(scales), diags(scales.cpu().numpy())
+    rng = np.random.default_rng(int(torch.randint(1 << 62, (), device="cpu", generator=generator("cpu"))))
+    links, shifts = csr_array(scaling @ (hessian - diags(hessian.diagonal())) @ scaling), np.zeros(size)
+    for attempt in range(6):
+        slopes, pivots, is_indefinite = eliminate(csr_array(links + diags(1 + shifts)), parents, rng)
+        arrows = parents if isinstance(parents, Arrows) else Arrows(size, *slopes.nonzero(), scales.device)
+        ends = arrows.children.cpu().numpy().copy(), arrows.parents.cpu().numpy().copy()
+        values = scales.new_tensor(slopes[ends] if len(arrows) else [])
+        factor = Covariance.sparse(arrows, values, scales.new_tensor(pivots).rsqrt())
+        if not (attempt or is_indefinite.any()):
+            break
+        is_near = ~(arrows.solve(values.abs(), scales.new_tensor(is_indefinite)[:, None])[:, 0] < 0.01).cpu().numpy()
+        is_wide = ~(factor.root(normal(scales, size, 32)).square().mean(1) < 9).cpu().numpy()
+        if not (is_unsafe := is_near | (is_wide & (shifts > 0))).any():
+            break
+        shifts[is_unsafe] = 0.1 * 4**attempt
+    else:
+        return Covariance.sparse(arrows, torch.zeros_like(values), scales)
+    return Covariance.sparse(arrows, values * scales[arrows.children] / scales[arrows.parents], factor.scales * scales)
+
+
+def _divergence(product: Product, covariance: Covariance, probes: Tensor) -> float:
+    """The KL divergence up to a constant, by Hutch++, once the stiffest few directions are stretched."""
+    times = whitened(product, covariance)
+    stiff = torch.linalg.qr(times(normal(probes[:, :4]))).Q
+    values = torch.linalg.eigvalsh(stiff.T @ times(stiff)).abs()
+    rest = probes - stiff @ (stiff.T @ probes)
+    trace = (rest * times(rest)).sum(0).mean().abs() + values.where(values < 1, 1 + values.log()).sum()
+    return float(trace / 2 - covariance.log_volume)
