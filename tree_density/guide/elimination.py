@@ -18,7 +18,6 @@ from ..inference.triangular import Arrows
 from .hessian import NOISE, row_width
 
 _LEAST_GAIN = 1e-5  # nats, for an arrow that must pay
-_LEAST_FILL = 1e-8  # a squared partial correlation
 
 
 class Regressions(NamedTuple):
@@ -40,7 +39,7 @@ def eliminate(matrix: csr_array, parents: int | Arrows, rng: np.random.Generator
         diagonal = matrix.diagonal()
         is_positive = diagonal > NOISE
         pivot = np.where(is_positive, diagonal, np.maximum(-diagonal, 1))
-        links, strengths = _strong_links(matrix, pivot, row_width(size), rng)
+        links, strengths = _strong_links(matrix, pivot, size, rng)
         if isinstance(parents, Arrows):
             is_chosen = parents.depths[left] == parents.depths[left].max()
             arrows = csr_array(links[is_chosen] * pattern[left[is_chosen]][:, left])
@@ -62,13 +61,16 @@ def eliminate(matrix: csr_array, parents: int | Arrows, rng: np.random.Generator
 
 
 def _strong_links(
-    matrix: csr_array, pivots: np.ndarray, width: int, rng: np.random.Generator
+    matrix: csr_array, pivots: np.ndarray, size: int, rng: np.random.Generator
 ) -> tuple[csr_array, np.ndarray]:
-    """The entries off the diagonal that are among the strongest at either end, and their squared correlations."""
+    """The entries off the diagonal that are among the strongest at either end, and their squared correlations.
+
+    Dropping the rest bounds the fill-in, as in Kaporin's method. A problem of larger `size` can afford less of it.
+    """
     rows, columns = _rows(matrix), matrix.indices
     weights = rng.uniform(1, 1.001, len(pivots)) / pivots  # breaks ties alike at both ends
     strengths = matrix.data**2 * (weights[rows] * weights[columns]) * (rows != columns)
-    bars = np.maximum(_beyond(matrix, strengths, width)[1], _LEAST_FILL)
+    bars = np.maximum(_beyond(matrix, strengths, row_width(size))[1], _LEAST_GAIN * min(1, size / 50_000))
     is_kept = strengths > np.minimum(bars[rows], bars[columns])
     return _masked(matrix, is_kept), strengths[is_kept]
 

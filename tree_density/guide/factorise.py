@@ -16,11 +16,9 @@ from ..randomness import generator, normal
 from .covariance import Covariance
 from .elimination import eliminate
 from .hessian import Product, sparse_hessian
-from .low_rank import whitened, with_low_rank
+from .low_rank import stretch_extremes, whitened, with_low_rank
 
 __all__ = ["Product", "factorise", "sparse_hessian", "with_low_rank"]
-
-_AUTO_PARENTS = 16
 
 
 def factorise(
@@ -32,16 +30,21 @@ def factorise(
     """
     diagonal = unit.new_tensor(hessian.diagonal())
     scales = diagonal.where(diagonal > 0, (-diagonal).maximum(unit**-2)).rsqrt()
-    parents = arrows if arrows is not None else _AUTO_PARENTS if max_parents == "auto" else max_parents
-    if not parents:
-        return Covariance.diagonal(scales) if arrows is None else Covariance.sparse(arrows, scales[:0], scales)
-    covariance = _shifted_factor(hessian, scales, parents)
-    # Entries that are missing from `hessian` void the guarantee of beating mean-field.
-    probes = normal(unit, len(unit), 8).sign()
-    if (whitened(product, covariance)(probes[:, :2]) - probes[:, :2]).square().mean() < 0.01:
+    if max_parents == "auto":
+        max_parents = 32 if len(unit) <= 10_000 else 16  # few arrows cost little beside the model's own step
+    parents = max_parents if arrows is None else arrows
+    plain = Covariance.diagonal(scales)
+    if arrows is not None:
+        plain = Covariance.sparse(arrows, scales.new_zeros(len(arrows)), scales)
+    if not (parents and hessian.nnz):
+        return plain
+    covariance, probes = _shifted_factor(hessian, scales, parents), normal(unit, len(unit), 2).sign()
+    if covariance.log_volume < plain.log_volume:  # elimination only adds volume, so the shifts have undone its gain
+        return plain
+    if (whitened(product, covariance)(probes) - probes).square().mean() < 0.01:
         return covariance
-    plain = Covariance.diagonal(scales) if arrows is None else Covariance.sparse(arrows, 0 * covariance.slopes, scales)
-    return min(plain, covariance, key=lambda candidate: _divergence(product, candidate, probes))
+    # H is dense. The entries left out void the guarantee, and arrows can spoil a matrix that is diagonal plus low rank.
+    return min(plain, covariance, key=lambda candidate: stretch_extremes(product, candidate)[1])
 
 
 def _shifted_factor(hessian: csr_array, scales: Tensor, parents: int | Arrows) -> Covariance:
@@ -51,7 +54,8 @@ def _shifted_factor(hessian: csr_array, scales: Tensor, parents: int | Arrows) -
     links, shifts = csr_array(scaling @ (hessian - diags(hessian.diagonal())) @ scaling), np.zeros(size)
     for attempt in range(6):
         slopes, pivots, is_indefinite = eliminate(csr_array(links + diags(1 + shifts)), parents, rng)
-        arrows = parents if isinstance(parents, Arrows) else Arrows(size, *slopes.nonzero(), scales.device)
+        children, sources = slopes.nonzero()
+        arrows = parents if isinstance(parents, Arrows) else Arrows(size, children, sources, scales.device)
         ends = arrows.children.cpu().numpy().copy(), arrows.parents.cpu().numpy().copy()
         values = scales.new_tensor(slopes[ends] if len(arrows) else [])
         factor = Covariance.sparse(arrows, values, scales.new_tensor(pivots).rsqrt())
@@ -65,13 +69,3 @@ def _shifted_factor(hessian: csr_array, scales: Tensor, parents: int | Arrows) -
     else:
         return Covariance.sparse(arrows, torch.zeros_like(values), scales)
     return Covariance.sparse(arrows, values * scales[arrows.children] / scales[arrows.parents], factor.scales * scales)
-
-
-def _divergence(product: Product, covariance: Covariance, probes: Tensor) -> float:
-    """The KL divergence up to a constant, by Hutch++, once the stiffest few directions are stretched."""
-    times = whitened(product, covariance)
-    stiff = torch.linalg.qr(times(normal(probes[:, :4]))).Q
-    values = torch.linalg.eigvalsh(stiff.T @ times(stiff)).abs()
-    rest = probes - stiff @ (stiff.T @ probes)
-    trace = (rest * times(rest)).sum(0).mean().abs() + values.where(values < 1, 1 + values.log()).sum()
-    return float(trace / 2 - covariance.log_volume)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 import torch
-from scipy.sparse import csr_array, diags
+from scipy.sparse import csr_array, diags, triu
 from torch import Tensor
 
 from ..randomness import generator, normal, uniform
@@ -19,6 +19,7 @@ NOISE = 3e-6
 """The relative error of a product that was computed in float32."""
 _NEGLIGIBLE = 1e-3  # of a row's norm; a link so weak is worth a millionth of a nat
 _MOST_COLUMNS = 4096
+_MOST_BUCKETS = 160  # enough for rows of a few hundred entries
 
 
 def row_width(size: int) -> int:
@@ -33,19 +34,23 @@ def sparse_hessian(product: Product, unit: Tensor) -> csr_array:
     independent probes, or until it is cheaper to ask for the columns that they do not explain.
     """
     size, rest = len(unit), _Remainder(lambda vectors: unit[:, None] * product(unit[:, None] * vectors), unit)
-    for buckets in 4, 4, 8, 16, 32, 64:
-        rest.remove_dense_terms()
-        if len(rest.unexplained()) <= 24 * buckets:  # about the cost of the hashing so far, and of this one
+    rest.remove_dense_terms()
+    buckets = 4
+    while sum(sketch.buckets for sketch in rest.sketches) + buckets <= _MOST_BUCKETS:
+        # A sketch takes about four products a bucket. While most rows are unexplained, more sketches will follow.
+        if (count := len(rest.unexplained())) <= buckets * (24 if 2 * count > size else 4):
             break
-        rest.hash(buckets, base=256, noise=NOISE * rest.norms)
+        rest.peel(_Sketch(rest.times, unit, buckets, base=256), rest.noise)
+        if len(rest.unexplained()) > count / 2:
+            rest.remove_dense_terms()
+            buckets *= 2
     if len(rest.unexplained()) <= _MOST_COLUMNS:
         rest.read_columns(rest.unexplained())
     else:
         rest.read_through_noise()
-    rows, columns, values = (torch.cat(field) for field in zip(*rest.found, strict=True))
-    values = values / (unit[rows] * unit[columns])
-    found = csr_array((values.cpu().numpy(), (rows.cpu().numpy(), columns.cpu().numpy())), shape=(size, size))
-    return csr_array(found + found.T - diags(found.diagonal()))
+    scaling = diags(1 / unit.cpu().numpy())
+    upper = scaling @ triu(rest.known()) @ scaling
+    return csr_array(upper + triu(upper, 1).T)
 
 
 class _Sketch:
@@ -82,7 +87,7 @@ class _Sketch:
         """The entries that are alone in a cell that has changed, each pair of latents once."""
         size, (cells,) = len(noise), self.is_new.nonzero(as_tuple=True)
         self.is_new.zero_()
-        cells = cells[self.cells[cells, 0].abs() > 10 * noise[cells // self.buckets]]
+        cells = cells[self.cells[cells, 0].abs() > self.base**0.5 * noise[cells // self.buckets]]
         rows, answers = cells // self.buckets, self.cells.index_select(0, cells)
         digits = ((answers[:, 1:-1] / answers[:, :1] + 1) * ((self.base - 1) / 2)).round().clamp(0, self.base - 1)
         places = (digits.long() * self.powers).sum(1)
@@ -103,18 +108,25 @@ class _Remainder:
         self.left = self.right = like.new_zeros(len(like), 0)
         self.checks = normal(like, len(like), 6)
         self.misfits = self.times(self.checks)
-        self.norms = self.misfits.square().mean(1).sqrt()
+        self.norms = _row_norms(self.misfits)
+        self.noise = 5 * NOISE * self.norms
 
     def times(self, vectors: Tensor) -> Tensor:
         """The product without the dense terms."""
         return self.product(vectors).nan_to_num(0, 0, 0).addmm_(self.left, self.right.T @ vectors, alpha=-1)
 
-    def columns(self, which: Tensor) -> Tensor:
-        block = self.times((self.all[:, None] == which).to(self.like))
-        return block * (block.abs() > NOISE * (self.left.abs() @ self.right[which].abs().T))
+    def known(self) -> csr_array:
+        rows, columns, values = (field.cpu().numpy() for field in _mirrored(*_joined(self.found)))
+        return csr_array((values, (rows, columns)), shape=(len(self.all), len(self.all)))
+
+    def columns(self, which: Tensor, known: Tensor | None = None) -> Tensor:
+        """Columns less the dense terms and what is `known`, with zeros where only rounding is left."""
+        known = self.like.new_zeros(()) if known is None else known
+        block = self.times((self.all[:, None] == which).to(self.like)) - known
+        return block * (block.abs() > NOISE * (self.left.abs() @ self.right[which].abs().T + known.abs()))
 
     def unexplained(self) -> Tensor:
-        return self.all[self.misfits.square().mean(1).sqrt() > _NEGLIGIBLE * self.norms]
+        return self.all[_row_norms(self.misfits) > _NEGLIGIBLE * self.norms + self.noise]
 
     def sample(self, among: Tensor, count: int) -> Tensor:
         return among[uniform(self.like, len(among)).argsort()[:count]]
@@ -131,25 +143,26 @@ class _Remainder:
             ratios = (block[support] / block[support, :1]).nanmedian(0).values
             u = (block / ratios).median(1).values
             c = (ratios / u[which]).median()
-            agrees = (block - c * u[:, None] * u[which]).abs() < 10 * NOISE * block.abs()
+            agrees = (block - c * u[:, None] * u[which]).abs() < 30 * NOISE * block.abs()
             if agrees[support].double().mean() < 0.75:
                 return
             self.left, self.right = torch.column_stack([self.left, c * u]), torch.column_stack([self.right, u])
             self.misfits -= c * u[:, None] * (u @ self.checks)
+            self.norms = self.norms.where(u == 0, _row_norms(self.misfits))
             for sketch in self.sketches:
                 sums = u.new_zeros(sketch.answers.shape[1:]).index_add(0, sketch.bucket, u[:, None] * sketch.codes)
                 sketch.answers -= c * u[:, None, None] * sums
                 sketch.is_new.fill_(True)
 
-    def hash(self, buckets: int, base: int, noise: Tensor) -> None:
-        """Add a sketch, and peel: each entry that is read, and its mirror image, may leave others alone."""
-        self.sketches.append(_Sketch(self.times, self.like, buckets, base))
+    def peel(self, sketch: _Sketch, noise: Tensor) -> None:
+        """Add a sketch. Each entry that is read, and its mirror image, may leave others alone in their cells."""
+        self.sketches.append(sketch)
         for entries in self.found:
-            self.sketches[-1].subtract(*_mirrored(*entries))
+            sketch.subtract(*_mirrored(*entries))
         for _ in range(32):  # a misread entry is cancelled by another sketch, and could be misread for ever
             known = len(self.found)
-            for sketch in self.sketches[::-1]:
-                self.record(*sketch.singletons(noise))
+            for each in self.sketches[::-1]:
+                self.record(*each.singletons(noise))
             if len(self.found) == known:
                 return
 
@@ -162,26 +175,33 @@ class _Remainder:
                 sketch.subtract(rows, columns, values)
 
     def read_columns(self, which: Tensor) -> None:
-        """Replace what is known among these latents with the largest entries of their columns."""
-        size, is_read, parts = len(self.all), torch.isin(self.all, which), self.found[:1]
-        self.found = [(a[kept], b[kept], v[kept]) for a, b, v in self.found for kept in [~(is_read[a] & is_read[b])]]
+        """Add the largest entries that remain in these columns."""
+        size, known, parts = len(self.all), self.known(), self.found[:1]
         for span in spans(len(which), min(128, per_chunk(size, which.device, 1 << 22))):
-            block = self.columns(which[span])[which]
-            weights = block.square() / self.norms[which, None]
-            weights.diagonal(-span.start).fill_(torch.inf)
-            places = weights.topk(min(row_width(len(which)), len(which)), 0).indices
-            parts.append((which[places].flatten(), which[span].repeat(len(places)), block.gather(0, places).flatten()))
-        rows, columns, values = (torch.cat(field) for field in zip(*parts, strict=True))
-        self.found.append(_once_each(rows, columns, values, size))
+            some = which[span]
+            block = self.columns(some, self.like.new_tensor(known[some.tolist()].toarray().T))
+            weights = (block.square() / self.norms[:, None]).nan_to_num(0)
+            rows = weights.masked_fill(self.all[:, None] == some, torch.inf).topk(min(row_width(size), size), 0).indices
+            parts.append((rows.flatten(), some.repeat(len(rows)), block.gather(0, rows).flatten()))
+        self.found.append(_once_each(*_joined(parts), size))
 
     def read_through_noise(self) -> None:
-        """For a large dense matrix: Hutchinson's estimate of the diagonal, then the entries that stand out."""
-        finest = self.sketches[-1]
-        own = finest.answers[self.all, finest.bucket]
-        self.record(self.all, self.all, (own * finest.codes).sum(1) / finest.codes.square().sum(1))
-        background = finest.answers[:, :, 0].abs().median(1).values
+        """For a large dense matrix: the entries that stand out, by binary digits, and Hutchinson's diagonal."""
         self.sketches.clear()
-        self.hash(16, base=2, noise=(6 * background).maximum(NOISE * self.norms))
+        sketch = _Sketch(self.times, self.like, 32, base=2)
+        self.peel(sketch, self.noise + 6 * sketch.answers[:, :, 0].abs().median(1).values)
+        own = sketch.answers[self.all, sketch.bucket]
+        self.record(self.all, self.all, (own * sketch.codes).sum(1) / sketch.codes.square().sum(1))
+
+
+def _row_norms(answers: Tensor) -> Tensor:
+    """Of a matrix, from its products with standard normal vectors."""
+    return answers.square().mean(1).sqrt()
+
+
+def _joined(parts: list[Entries]) -> Entries:
+    rows, columns, values = map(torch.cat, zip(*parts, strict=True))
+    return rows, columns, values
 
 
 def _mirrored(rows: Tensor, columns: Tensor, values: Tensor) -> Entries:

@@ -17,19 +17,24 @@ def whitened(product: Product, covariance: Covariance) -> Product:
 
 
 def with_low_rank(product: Product, covariance: Covariance, most: int = 32) -> Covariance:
-    r"""Stretch the stiffest and softest directions of the whitened Hessian W, and rescale the rest as one.
+    """Stretch up to `most` directions, in place of any earlier ones, and rescale the rest as one."""
+    if not (most and len(covariance.scales)):
+        return Covariance.sparse(covariance.arrows, covariance.slopes, covariance.scales)
+    return stretch_extremes(product, covariance, most)[0]
 
-    Block Lanczos gives Ritz pairs :math:`(\lambda, u)`. Stretching u by :math:`\lambda^{-1/2}` gains
-    :math:`(\lambda - 1 - \log \lambda) / 2` nats, whether or not it has converged. Any earlier directions are replaced.
+
+def stretch_extremes(product: Product, covariance: Covariance, most: int = 32) -> tuple[Covariance, float]:
+    r"""The stretched covariance, and an estimate of its KL divergence plus :math:`\log \det H / 2`.
+
+    Block Lanczos gives the stiffest and softest Ritz pairs :math:`(\lambda, u)` of the whitened Hessian W. Stretching
+    u by :math:`\lambda^{-1/2}` gains :math:`(\lambda - 1 - \log \lambda) / 2` nats, whether or not it has converged.
     """
     arrows, slopes, scales = covariance[:3]
     sparse, size = Covariance.sparse(arrows, slopes, scales), len(scales)
-    if not (most and size):
-        return sparse
     times, probes = whitened(product, sparse), normal(scales, size, 2 * _BLOCK).sign()
     answers = times(probes)
     if (answers - probes).square().sum(0).mean() < 4 * _LEAST_GAIN:  # all gains add up to |W - I|^2 / 4
-        return sparse
+        return sparse, -float(sparse.log_volume)
     basis = scales.new_empty(min(size, 5 * most + 2 * _BLOCK), size)
     projected, block, used, costs = scales.new_zeros(len(basis), len(basis)), normal(scales, size, _BLOCK), 0, []
     rest, rest_answers = probes, answers
@@ -46,14 +51,15 @@ def with_low_rank(product: Product, covariance: Covariance, most: int = 32) -> C
         values, vectors = torch.linalg.eigh(projected[:used, :used])
         is_kept, bulk, cost = _extremes(values, outside, size, most)
         costs.append(cost)
-        if len(costs) > 4 and abs(costs[-4] - cost) < _LEAST_GAIN + 1e-5 * size:
+        if len(costs) > 4 and max(costs[-4:]) - min(costs[-4:]) < _LEAST_GAIN + 1e-5 * size:
             break
         block = image + 1e-10 * image.norm() * normal(image) / size**0.5
     u, scales = basis[:used].T @ vectors[:, is_kept], scales / bulk.sqrt()
     duals = u / scales[:, None]
     duals = duals - arrows.apply(slopes, duals, transposed=True)
     directions = Covariance.sparse(arrows, slopes, scales).root(u)
-    return Covariance(arrows, slopes, scales, directions, duals, -(_trusted(values)[is_kept] / bulk).log() / 2)
+    stretches = -(_trusted(values)[is_kept] / bulk).log() / 2
+    return Covariance(arrows, slopes, scales, directions, duals, stretches), cost - float(sparse.log_volume)
 
 
 def _trusted(values: Tensor) -> Tensor:
@@ -70,9 +76,7 @@ def _extremes(values: Tensor, outside: Tensor, size: int, most: int) -> tuple[Te
     """
     trusted, count = _trusted(values), len(values)
     outside = outside.clamp(min=(size - count) * trusted.min())
-    order = torch.arange(count, device=values.device)
-    order = order[trusted.argsort()]
-    ranked = trusted[order]
+    ranked, order = trusted.sort()
     sums, logs = (torch.cat([v.new_zeros(1), v.cumsum(0)]) for v in (ranked, ranked.log()))
     soft = torch.arange(min(most, count) + 1, device=values.device)[:, None]
     stiff = soft.T
