@@ -20,6 +20,8 @@ from .low_rank import stretch_extremes, whitened, with_low_rank
 
 __all__ = ["Product", "factorise", "sparse_hessian", "with_low_rank"]
 
+_LEAST_SHIFT = 0.1  # of the diagonal; it lets a flat direction be about three times as wide as under mean-field
+
 
 def factorise(
     product: Product, hessian: csr_array, unit: Tensor, max_parents: int | Literal["auto"], arrows: Arrows | None = None
@@ -38,34 +40,41 @@ def factorise(
         plain = Covariance.sparse(arrows, scales.new_zeros(len(arrows)), scales)
     if not (parents and hessian.nnz):
         return plain
-    covariance, probes = _shifted_factor(hessian, scales, parents), normal(unit, len(unit), 2).sign()
+    covariance, probes = _shifted_factor(hessian, scales, parents, np.zeros(len(unit))), normal(unit, len(unit), 2)
+    # In a singular matrix, the arrows left out make a pivot tiny where it would be zero.
+    if (is_wide := _is_wide(covariance, scales)).any() and not stretch_extremes(product, covariance).is_positive:
+        covariance = _shifted_factor(hessian, scales, parents, _LEAST_SHIFT * is_wide)
     if covariance.log_volume < plain.log_volume:  # elimination only adds volume, so the shifts have undone its gain
         return plain
     if (whitened(product, covariance)(probes) - probes).square().mean() < 0.01:
         return covariance
     # H is dense. The entries left out void the guarantee, and arrows can spoil a matrix that is diagonal plus low rank.
-    return min(plain, covariance, key=lambda candidate: stretch_extremes(product, candidate)[1])
+    return min(plain, covariance, key=lambda candidate: stretch_extremes(product, candidate).divergence)
 
 
-def _shifted_factor(hessian: csr_array, scales: Tensor, parents: int | Arrows) -> Covariance:
+def _is_wide(covariance: Covariance, scales: Tensor) -> np.ndarray:
+    """Which latents have a standard deviation over about three times `scales`."""
+    variances = covariance.root(normal(scales, len(scales), 32)).square().mean(1)
+    return ~(variances < scales**2 / _LEAST_SHIFT).cpu().numpy()
+
+
+def _shifted_factor(hessian: csr_array, scales: Tensor, parents: int | Arrows, shifts: np.ndarray) -> Covariance:
     """Eliminate, with Manteuffel's shift of the diagonal around any latent where the matrix proves indefinite."""
-    size, scaling = len(scales), diags(scales.cpu().numpy())
+    scaling = diags(scales.cpu().numpy())
     rng = np.random.default_rng(int(torch.randint(1 << 62, (), device="cpu", generator=generator("cpu"))))
-    links, shifts = csr_array(scaling @ (hessian - diags(hessian.diagonal())) @ scaling), np.zeros(size)
+    links = scaling @ (hessian - diags(hessian.diagonal())) @ scaling
     for attempt in range(6):
         slopes, pivots, is_indefinite = eliminate(csr_array(links + diags(1 + shifts)), parents, rng)
         children, sources = slopes.nonzero()
-        arrows = parents if isinstance(parents, Arrows) else Arrows(size, children, sources, scales.device)
+        arrows = parents if isinstance(parents, Arrows) else Arrows(len(scales), children, sources, scales.device)
         ends = arrows.children.cpu().numpy().copy(), arrows.parents.cpu().numpy().copy()
         values = scales.new_tensor(slopes[ends] if len(arrows) else [])
-        factor = Covariance.sparse(arrows, values, scales.new_tensor(pivots).rsqrt())
-        if not (attempt or is_indefinite.any()):
-            break
+        in_units = values * scales[arrows.children] / scales[arrows.parents]
+        covariance = Covariance.sparse(arrows, in_units, scales / scales.new_tensor(pivots).sqrt())
+        if not (shifts.any() or is_indefinite.any()):
+            return covariance
         is_near = ~(arrows.solve(values.abs(), scales.new_tensor(is_indefinite)[:, None])[:, 0] < 0.01).cpu().numpy()
-        is_wide = ~(factor.root(normal(scales, size, 32)).square().mean(1) < 9).cpu().numpy()
-        if not (is_unsafe := is_near | (is_wide & (shifts > 0))).any():
-            break
-        shifts[is_unsafe] = 0.1 * 4**attempt
-    else:
-        return Covariance.sparse(arrows, torch.zeros_like(values), scales)
-    return Covariance.sparse(arrows, values * scales[arrows.children] / scales[arrows.parents], factor.scales * scales)
+        if not (is_unsafe := is_near | (_is_wide(covariance, scales) & (shifts > 0))).any():
+            return covariance
+        shifts = np.where(is_unsafe, np.maximum(2 * shifts, _LEAST_SHIFT * 4**attempt), shifts)
+    return Covariance.sparse(arrows, torch.zeros_like(values), scales)

@@ -1,5 +1,7 @@
 """The few directions in which a sparse covariance is furthest from the inverse of the Hessian."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,14 @@ _BLOCK = 4
 _LEAST_GAIN = 0.05  # nats, for a direction
 
 
+class Stretched(NamedTuple):
+    covariance: Covariance
+    divergence: float
+    """An estimate of the KL divergence plus log det H / 2."""
+    is_positive: bool
+    """Whether H was positive, beyond rounding, in every direction seen."""
+
+
 def whitened(product: Product, covariance: Covariance) -> Product:
     """Products with L' H L, which is the identity if the covariance L L' is exact."""
     return lambda vectors: covariance.root_transposed(product(covariance.root(vectors))).nan_to_num(0, 0, 0)
@@ -20,21 +30,20 @@ def with_low_rank(product: Product, covariance: Covariance, most: int = 32) -> C
     """Stretch up to `most` directions, in place of any earlier ones, and rescale the rest as one."""
     if not (most and len(covariance.scales)):
         return Covariance.sparse(covariance.arrows, covariance.slopes, covariance.scales)
-    return stretch_extremes(product, covariance, most)[0]
+    return stretch_extremes(product, covariance, most).covariance
 
 
-def stretch_extremes(product: Product, covariance: Covariance, most: int = 32) -> tuple[Covariance, float]:
-    r"""The stretched covariance, and an estimate of its KL divergence plus :math:`\log \det H / 2`.
+def stretch_extremes(product: Product, covariance: Covariance, most: int = 32) -> Stretched:
+    r"""Block Lanczos, for the stiffest and softest Ritz pairs :math:`(\lambda, u)` of the whitened Hessian W.
 
-    Block Lanczos gives the stiffest and softest Ritz pairs :math:`(\lambda, u)` of the whitened Hessian W. Stretching
-    u by :math:`\lambda^{-1/2}` gains :math:`(\lambda - 1 - \log \lambda) / 2` nats, whether or not it has converged.
+    Stretching u by :math:`\lambda^{-1/2}` gains :math:`(\lambda - 1 - \log \lambda) / 2` nats, converged or not.
     """
     arrows, slopes, scales = covariance[:3]
     sparse, size = Covariance.sparse(arrows, slopes, scales), len(scales)
     times, probes = whitened(product, sparse), normal(scales, size, 2 * _BLOCK).sign()
     answers = times(probes)
     if (answers - probes).square().sum(0).mean() < 4 * _LEAST_GAIN:  # all gains add up to |W - I|^2 / 4
-        return sparse, -float(sparse.log_volume)
+        return Stretched(sparse, -float(sparse.log_volume), True)
     basis = scales.new_empty(min(size, 5 * most + 2 * _BLOCK), size)
     projected, block, used, costs = scales.new_zeros(len(basis), len(basis)), normal(scales, size, _BLOCK), 0, []
     rest, rest_answers = probes, answers
@@ -49,23 +58,26 @@ def stretch_extremes(product: Product, covariance: Covariance, most: int = 32) -
         # Hutchinson's estimate of the trace outside the basis, as in Hutch++.
         outside = (size - used) * (rest * rest_answers).sum() / rest.square().sum().clamp(min=1e-300)
         values, vectors = torch.linalg.eigh(projected[:used, :used])
-        is_kept, bulk, cost = _extremes(values, outside, size, most)
-        costs.append(cost)
+        costs.append(_extremes(values, outside, size, most)[2])
         if len(costs) > 4 and max(costs[-4:]) - min(costs[-4:]) < _LEAST_GAIN + 1e-5 * size:
             break
         block = image + 1e-10 * image.norm() * normal(image) / size**0.5
+    softest = sparse.root(basis[:used].T @ vectors[:, :1]) / scales[:, None]
+    if values[0] < min(0.1, NOISE * float(softest.square().sum())):  # rounding alone could give this curvature
+        values[0] = 0
+    is_kept, bulk, cost = _extremes(values, outside, size, most)
     u, scales = basis[:used].T @ vectors[:, is_kept], scales / bulk.sqrt()
     duals = u / scales[:, None]
     duals = duals - arrows.apply(slopes, duals, transposed=True)
     directions = Covariance.sparse(arrows, slopes, scales).root(u)
     stretches = -(_trusted(values)[is_kept] / bulk).log() / 2
-    return Covariance(arrows, slopes, scales, directions, duals, stretches), cost - float(sparse.log_volume)
+    covariance = Covariance(arrows, slopes, scales, directions, duals, stretches)
+    return Stretched(covariance, cost - float(sparse.log_volume), bool(values[0] > 0))
 
 
 def _trusted(values: Tensor) -> Tensor:
-    """Where W is not positive, a direction is left alone, and no other may grow more than threefold."""
-    is_positive = values > NOISE * values[-1].clamp(0, 1)
-    return values if is_positive.all() else values.clamp(min=1 / 9).where(is_positive, 1)
+    """If W is not positive, any direction that would grow more than threefold is left alone."""
+    return values if values[0] > 0 else values.where(values > 1 / 9, 1)
 
 
 def _extremes(values: Tensor, outside: Tensor, size: int, most: int) -> tuple[Tensor, Tensor, float]:
