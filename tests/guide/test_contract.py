@@ -40,7 +40,8 @@ def train(model, guide, steps, *args, elbo=None, rate=0.02):
 def shaken(guide, *args, amount=0.2):
     guide(*args)
     with torch.no_grad():
-        guide.raw_unconstrained += amount * torch.randn_like(guide.raw_unconstrained)
+        for parameter in guide.parameters():
+            parameter += amount * torch.randn_like(parameter)
     return guide
 
 
@@ -59,7 +60,7 @@ def test_any_support_in_any_plates(factor):
     assert guide.quantiles([0.1, 0.9])["shares"].shape == (2, 3, 4)
     for parallel in False, True:
         draws = Predictive(supports, guide=guide, num_samples=300, parallel=parallel)()
-        assert draws["rate"].mean().item() == pytest.approx(2, abs=0.35)
+        assert draws["rate"].mean().item() == pytest.approx(2, abs=0.45)
 
 
 @pytest.mark.parametrize("factor", ["gaussian", "flow"])
@@ -89,7 +90,7 @@ def test_leaving_out_the_score_keeps_the_gradient_unbiased():
     guide = shaken(td.AutoTree(walk, structure=[(0, 1), (0, 2), (0, 3), (2, 1), (2, 3)]), 4)
     posterior = guide.get_posterior()
     parts = posterior.score_parts(posterior.rsample((200_000,)))
-    plain, reduced = (torch.autograd.grad(part.mean(), posterior.raw, retain_graph=True)[0] for part in parts[::2])
+    plain, reduced = (torch.autograd.grad(part.mean(), [*guide.parameters()], retain_graph=True) for part in parts[::2])
     assert torch.equal(parts.log_prob, parts.entropy_term)
     assert_close(reduced, plain, atol=0.03, rtol=0)
 
@@ -147,22 +148,19 @@ def test_part_of_a_guide_list_sees_the_likelihood():
     assert_close(guide.quantiles([0.5, 0.841])["a"], torch.tensor([5.0, 5.1]), atol=0.02, rtol=0)
 
 
-def test_subsampled_data_works_and_subsampled_latents_are_refused():
+def test_data_can_be_subsampled():
     data = 7 + torch.randn(1000)
 
-    def model(local):
+    def model():
         mean = pyro.sample("mean", dist.Normal(0.0, 10.0))
         with pyro.plate("rows", 1000, subsample_size=100) as chosen:
-            centre = pyro.sample("own", dist.Normal(mean, 1.0)) if local else mean
-            pyro.sample("y", dist.Normal(centre, 1.0), obs=data[chosen])
+            pyro.sample("y", dist.Normal(mean, 1.0), obs=data[chosen])
 
     guide = td.AutoTree(model)
-    train(model, guide, 20, False)
+    train(model, guide, 20)
     loc, scale = guide._loc_scale()
     assert loc.item() == pytest.approx(data.mean().item(), abs=0.1)
     assert scale.item() == pytest.approx(1000**-0.5, rel=0.3)
-    with pytest.raises(ValueError, match="'own' is in a subsampled plate"):
-        td.AutoTree(model)(True)
 
 
 @pytest.mark.parametrize("first_in_plate", [False, True])

@@ -6,7 +6,9 @@ import torch
 from scipy import sparse
 
 from tree_density.guide.covariance import Covariance
-from tree_density.guide.factorise import factorise, sparse_hessian, with_low_rank
+from tree_density.guide.factorise import factorise
+from tree_density.guide.hessian import sparse_hessian
+from tree_density.guide.low_rank import stretch_extremes
 from tree_density.inference.triangular import Arrows
 from tree_density.randomness import seeded
 
@@ -63,9 +65,7 @@ def gaussian_process(size):
 
 
 def fit(matrix, max_parents="auto", dense=None, arrows=None):
-    product, unit = Product(matrix, dense), ones(matrix)
-    covariance = factorise(product, sparse_hessian(product, unit), unit, max_parents, arrows)
-    return covariance, with_low_rank(product, covariance)
+    return factorise(Product(matrix, dense), ones(matrix), max_parents, arrows)
 
 
 def root(covariance):
@@ -105,7 +105,7 @@ def test_few_products_recover_a_sparse_matrix(matrix, most):
 def test_sum_to_zero_constraints_are_seen_through_and_put_back(side, ridge, blocks):
     matrix, dense = lattice(side, ridge), np.eye(blocks).repeat(side**2 // blocks, 0) * 1000 / side**2
     assert abs(sparse_hessian(Product(matrix, dense), ones(matrix)) - matrix).max() < 0.02
-    assert divergence(matrix + dense @ dense.T, fit(matrix, dense=dense)[1]) < 0.5
+    assert divergence(matrix + dense @ dense.T, fit(matrix, dense=dense)) < 0.5
 
 
 def test_heavy_entries_stand_out_of_a_large_dense_matrix():
@@ -116,7 +116,7 @@ def test_heavy_entries_stand_out_of_a_large_dense_matrix():
 
 @pytest.mark.parametrize("ridge", [0.1, 0.01])
 def test_a_lattice_is_nearly_exact_and_shallow(ridge):
-    covariance, _ = fit(lattice(30, ridge))
+    covariance = fit(lattice(30, ridge))
     assert divergence(lattice(30, ridge), covariance) < 0.3
     assert covariance.arrows.depths.max() < 50
 
@@ -124,7 +124,7 @@ def test_a_lattice_is_nearly_exact_and_shallow(ridge):
 @pytest.mark.parametrize("neighbours", [10, 50])
 def test_crossed_effects_have_a_fifth_of_the_divergence_of_mean_field(neighbours):
     matrix = crossed(400, neighbours)
-    assert divergence(matrix, fit(matrix)[1]) < divergence(matrix, mean_field(matrix)) / 5
+    assert divergence(matrix, fit(matrix)) < divergence(matrix, mean_field(matrix)) / 5
 
 
 @pytest.mark.parametrize(
@@ -138,8 +138,8 @@ def test_crossed_effects_have_a_fifth_of_the_divergence_of_mean_field(neighbours
     ],
 )
 def test_dense_matrices_beat_mean_field(matrix, share):
-    plain, (arrows_alone, full) = divergence(matrix, mean_field(matrix)), fit(matrix)
-    assert divergence(matrix, arrows_alone) < plain + 0.01
+    plain, full = divergence(matrix, mean_field(matrix)), fit(matrix)
+    assert divergence(matrix, fit(matrix, 32)) < plain + 0.01
     assert divergence(matrix, full) < share * plain
     assert float(full.log_volume) == pytest.approx(np.linalg.slogdet(root(full))[1])
 
@@ -147,7 +147,7 @@ def test_dense_matrices_beat_mean_field(matrix, share):
 def test_max_parents_is_a_hard_cap_and_more_fit_better():
     matrix, divergences = lattice(12, 0.1), []
     for most in 0, 1, 2, 4, 8:
-        covariance, _ = fit(matrix, most)
+        covariance = fit(matrix, most)
         assert covariance.arrows.max_parents == most
         divergences.append(divergence(matrix, covariance))
     assert divergences[0] == pytest.approx(divergence(matrix, mean_field(matrix)), abs=1e-3)
@@ -157,7 +157,7 @@ def test_max_parents_is_a_hard_cap_and_more_fit_better():
 def test_given_arrows_are_kept_in_their_order():
     pairs = np.random.default_rng(0).permutation([(i, j) for i in range(40) for j in range(max(i - 3, 0), i)])
     arrows, matrix = Arrows(40, *pairs.T, torch.empty(0).device), chain(40, 0.3) @ chain(40, 0.3)
-    covariance, _ = fit(matrix, arrows=arrows)
+    covariance = fit(matrix, arrows=arrows)
     assert covariance.arrows is arrows
     assert divergence(matrix, covariance) < 1e-4
 
@@ -165,16 +165,16 @@ def test_given_arrows_are_kept_in_their_order():
 def test_an_exact_covariance_gets_no_directions_and_costs_few_products():
     matrix = chain(500, 0.1)
     product = Product(matrix)
-    assert len(with_low_rank(product, fit(matrix)[0]).stretches) == 0 and product.count <= 8
+    assert len(stretch_extremes(product, fit(matrix)).covariance.stretches) == 0 and product.count <= 8
 
 
 def test_stiff_and_soft_directions_are_found():
     directions, values = np.linalg.qr(random(300, 4))[0], np.array([1e3, 20, 0.1, 0.01])
     matrix = np.eye(300) + directions * (values - 1) @ directions.T
-    covariance = with_low_rank(Product(matrix), Covariance.diagonal(ones(matrix)))
+    covariance = stretch_extremes(Product(matrix), Covariance.diagonal(ones(matrix))).covariance
     assert sorted((-2 * covariance.stretches).exp().tolist()) == pytest.approx(sorted(values), rel=0.01)
     assert divergence(matrix, covariance) < 0.01
-    assert len(with_low_rank(Product(matrix), covariance, most=2).stretches) == 2
+    assert len(stretch_extremes(Product(matrix), covariance, most=2).covariance.stretches) == 2
 
 
 @pytest.mark.parametrize(
@@ -198,7 +198,7 @@ def test_stiff_and_soft_directions_are_found():
     ],
 )
 def test_scales_stay_modest_where_the_matrix_is_not_positive(matrix):
-    for covariance in fit(matrix):
+    for covariance in fit(matrix, 32), fit(matrix):
         assert (np.linalg.norm(root(covariance), axis=1) < 5).all()
 
 
@@ -206,5 +206,5 @@ def test_a_seed_fixes_the_result_and_spares_the_global_stream():
     state, roots = torch.get_rng_state(), []
     for _ in range(2):
         with seeded(1):
-            roots.append(root(fit(crossed(300, 10))[1]))
+            roots.append(root(fit(crossed(300, 10))))
     assert np.array_equal(*roots) and torch.equal(state, torch.get_rng_state())

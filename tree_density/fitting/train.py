@@ -63,15 +63,15 @@ def ascend(
 class Adam:
     """Adam's ascent on one tensor, with a warm-up, and Polyak averaging of its path."""
 
-    def __init__(self, start: Tensor) -> None:
-        self.current, self.average, self.steps = start.clone(), start.clone(), 0
+    def __init__(self, start: Tensor, memory: float = 0.99) -> None:
+        self.current, self.average, self.steps, self.memory = start.clone(), start.clone(), 0, memory
         self.momentum, self.power = torch.zeros_like(start), torch.zeros_like(start)
 
     def step(self, gradient: Tensor, rate: Tensor | float) -> None:
         self.steps = step = self.steps + 1
         self.momentum.lerp_(gradient, 0.1)
-        self.power.lerp_(gradient.square_(), 0.01)
-        rate = rate * (min(1, step / 10) * math.sqrt(1 - 0.99**step) / (1 - 0.9**step))
+        self.power.lerp_(gradient.square_(), 1 - self.memory)
+        rate = rate * (min(1, step / 10) * math.sqrt(1 - self.memory**step) / (1 - 0.9**step))
         self.current.addcdiv_(self.momentum * rate, self.power.sqrt().add_(1e-8))
         self.average.lerp_(self.current, max(0.02, 5 / (step + 4)))
 

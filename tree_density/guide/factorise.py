@@ -1,9 +1,6 @@
-"""From products with a Hessian H to a Gaussian q with a small KL(q || N(0, H^-1)), at a cost linear in the size.
+"""From products with a Hessian H to a Gaussian q with a small KL(q || N(0, H^-1)), at a cost linear in the size."""
 
-Call `sparse_hessian`, `factorise` and `with_low_rank` in turn, and judge only the last result: the first two leave
-out stiff dense terms, which the third puts back.
-"""
-
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -16,40 +13,39 @@ from ..randomness import generator, normal
 from .covariance import Covariance
 from .elimination import eliminate
 from .hessian import Product, sparse_hessian
-from .low_rank import stretch_extremes, whitened, with_low_rank
+from .low_rank import stretch_extremes
 
-__all__ = ["Product", "factorise", "sparse_hessian", "with_low_rank"]
-
+_FEW_DIRECTIONS, _MOST_DIRECTIONS = 8, 32
 _LEAST_SHIFT = 0.1  # of the diagonal; it lets a flat direction be about three times as wide as under mean-field
 
 
 def factorise(
-    product: Product, hessian: csr_array, unit: Tensor, max_parents: int | Literal["auto"], arrows: Arrows | None = None
+    product: Product, unit: Tensor, max_parents: int | Literal["auto"], arrows: Arrows | None = None
 ) -> Covariance:
     """Regress each latent on the parents that pay, at most `max_parents`, or else on exactly those in `arrows`.
 
-    `unit` is a rough scale for each latent, which stands in where the diagonal is not positive.
+    With `"auto"`, a few directions may be stretched too. `unit` is a rough scale for each latent, which stands in
+    where the diagonal is not positive.
     """
+    hessian, may_stretch = sparse_hessian(product, unit), max_parents == "auto" and arrows is None
     diagonal = unit.new_tensor(hessian.diagonal())
     scales = diagonal.where(diagonal > 0, (-diagonal).maximum(unit**-2)).rsqrt()
     if max_parents == "auto":
         max_parents = 32 if len(unit) <= 10_000 else 16  # few arrows cost little beside the model's own step
-    parents = max_parents if arrows is None else arrows
-    plain = Covariance.diagonal(scales)
+    parents, plain = max_parents if arrows is None else arrows, Covariance.diagonal(scales)
     if arrows is not None:
         plain = Covariance.sparse(arrows, scales.new_zeros(len(arrows)), scales)
-    if not (parents and hessian.nnz):
-        return plain
-    covariance, probes = _shifted_factor(hessian, scales, parents, np.zeros(len(unit))), normal(unit, len(unit), 2)
+    sparse = _shifted_factor(hessian, scales, parents, np.zeros(len(unit))) if parents and hessian.nnz else plain
+    stretch = partial(stretch_extremes, product, most=_MOST_DIRECTIONS * may_stretch)
+    best = stretch(sparse)
     # In a singular matrix, the arrows left out make a pivot tiny where it would be zero.
-    if (is_wide := _is_wide(covariance, scales)).any() and not stretch_extremes(product, covariance).is_positive:
-        covariance = _shifted_factor(hessian, scales, parents, _LEAST_SHIFT * is_wide)
-    if covariance.log_volume < plain.log_volume:  # elimination only adds volume, so the shifts have undone its gain
-        return plain
-    if (whitened(product, covariance)(probes) - probes).square().mean() < 0.01:
-        return covariance
-    # H is dense. The entries left out void the guarantee, and arrows can spoil a matrix that is diagonal plus low rank.
-    return min(plain, covariance, key=lambda candidate: stretch_extremes(product, candidate).divergence)
+    if not best.is_positive and (is_wide := _is_wide(sparse, scales)).any():
+        best = stretch(sparse := _shifted_factor(hessian, scales, parents, _LEAST_SHIFT * is_wide))
+    # Where H is dense, the entries left out void the guarantee, and arrows can spoil a diagonal plus low rank.
+    is_sure = may_stretch and sparse.log_volume > plain.log_volume and len(best.covariance.stretches) <= _FEW_DIRECTIONS
+    if not (is_sure or sparse is plain) and (other := stretch(plain)).divergence < best.divergence:
+        sparse, best = plain, other
+    return best.covariance if may_stretch else sparse
 
 
 def _is_wide(covariance: Covariance, scales: Tensor) -> np.ndarray:

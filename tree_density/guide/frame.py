@@ -1,6 +1,7 @@
-"""The guide's density: a Gaussian start, and trainable corrections measured in that start's own units."""
+"""The guide's density: a Gaussian start, and trainable changes that are measured in that start's own units."""
 
 import math
+from collections.abc import Mapping
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,33 +12,74 @@ from torch.nn.functional import pad
 
 from ..factors.base import Factor, Given, Shape
 from ..factors.gaussian import noise_log_prob
-from ..inference.affine import AffineSweep
+from ..inference.triangular import Arrows
 from ..randomness import seeded
 from ..structure import Structure
 from ..tensors import index
-from .discovery import Skeleton
-from .gaussian import Gaussian
+from .covariance import stretched
 
-MAX_DENSE = 4096
+Tensors = Mapping[str, Tensor]
+
+_FACTOR_UNIT = 0.25
+_MOST_LOG_SCALE = 15
 
 
-def pack(q: Gaussian) -> Tensor:
-    """Everything fixed about a guide as one float vector, which Pyro's parameter store can hold."""
-    rest, position = q.rest.cpu().numpy(), np.empty(len(q.loc), np.int64)
-    position[rest] = np.arange(len(rest))
-    slots = max(1, q.skeleton.arrows.max_parents)
-    if slots > 1 and len(rest) > MAX_DENSE:
-        raise ValueError(f"beyond {MAX_DENSE:,} latents, the structure must be a tree and its hubs")
-    parents = np.repeat(np.arange(len(rest))[:, None], slots, 1)  # an empty slot holds the node itself
-    parents[:, 0] = q.sweep.parent
-    for node in range(len(rest) if slots > 1 else 0):
-        others = [p for p in position[list(q.skeleton.arrows.parents[rest[node]])] if p != parents[node, 0]]
-        parents[node, 1 : 1 + len(others)] = others
-    effects = q.response @ q.root
-    spread = (q.sweep(q.slope.square(), q.scale.square()) + effects.square().sum(1, keepdim=True)).sqrt()
-    whole = [np.array([len(q.loc), len(q.hubs), slots]), q.skeleton.hubs, rest, parents.ravel(), q.depth]
-    tensors = [q.loc, q.root, q.scale, q.slope, spread, (effects - q.slope * effects[q.parent]).T]
-    return torch.cat([q.loc.new_tensor(np.concatenate(whole)), *(tensor.flatten() for tensor in tensors)])
+class Start(torch.nn.Module):
+    """What set-up found, as buffers. The latents outside subsampled plates are the hubs, and then the nodes."""
+
+    sites: Tensor
+    """The sites' names and shapes, as JSON."""
+    order: Tensor
+    """The place of each hub and node in the model's vector of latents."""
+    loc: Tensor
+    root: Tensor
+    """(hubs, hubs): the Cholesky factor of their covariance."""
+    scales: Tensor
+    effects: Tensor
+    """(hubs, nodes): of each whitened hub on each node's mean."""
+    arrows: Tensor
+    """(2, arrows): children and their parents, among the nodes."""
+    slopes: Tensor
+    slope_units: Tensor
+    directions: Tensor
+    duals: Tensor
+    stretches: Tensor
+    """With `directions` and `duals`, as in a `Covariance`."""
+    local_loc: Tensor
+    local_scales: Tensor
+    local_effects: Tensor
+
+    def __init__(self, buffers: Tensors) -> None:
+        super().__init__()
+        for name, tensor in buffers.items():
+            self.register_buffer(name, tensor)
+
+
+class Units(NamedTuple):
+    r"""A parameter p is the weight :math:`u \sinh(r p) / r`.
+
+    Near the start, an optimiser's step is a small part of a standard deviation. Far from it, the step is a small
+    part of the way already gone, so that any distance takes a number of steps that is only logarithmic in it.
+    """
+
+    rate: Tensor
+    size: Tensor
+    """u / r."""
+
+    @classmethod
+    def of(cls, hubs: int, bias: float, like: Tensor) -> "Units":
+        """For (1 + hubs, 2, latents) weights: a bias and each hub's effect, on the mean and on the log-scale."""
+        # An optimiser's jitter costs a little for every weight, so many hubs get small units.
+        unit, rate = like.new_full((1 + hubs, 2, 1), bias * min(0.6, 1 / max(hubs, 1))), like.new_full((1, 2, 1), 2.0)
+        rate = rate.repeat(1 + hubs, 1, 1)
+        unit[0], rate[0, 1] = bias, 0.5  # a log-scale is logarithmic already
+        return cls(rate, unit / rate)
+
+    def weights(self, parameters: Tensor) -> Tensor:
+        return (self.rate * parameters).sinh() * self.size
+
+    def parameters(self, weights: Tensor) -> Tensor:
+        return (weights / self.size).nan_to_num(0).asinh() / self.rate
 
 
 class Draw(NamedTuple):
@@ -48,132 +90,135 @@ class Draw(NamedTuple):
 
 
 class Frame:
-    """Maps (rows, size) noise to latents, under a flat vector of corrections that starts at zero.
+    """Maps (rows, size) noise to latents, under named parameters that start at zero.
 
     The hubs come first: each has a mean and a log-scale that are linear in the noise of the earlier ones.
-    Every other latent has a mean that is linear in its parent and the hubs, and a log-scale that is linear
-    in the hubs. With a `family`, its factors first reshape each latent's noise.
+    Each node has a mean that is linear in its parents and the hubs, and a log-scale that is linear in the hubs.
+    With a `family`, its factors first reshape each latent's noise. Local latents are nodes with no arrows.
     """
 
-    def __init__(self, packed: Tensor, family: type[Factor] | None) -> None:
-        self.packed, data = packed, packed.detach()
-        self.size, self.hubs, self.slots = size, hubs, slots = [int(number) for number in data[:3].tolist()]
-        rest = size - hubs
-        sizes = [3, size, rest * slots, rest, size, hubs * hubs, rest, rest, rest, hubs * rest]
-        _, order, parents, depth, self.loc, root, self.scale, self.slope, spread, effects = data.split(sizes)
-        self.order, self.parents = order.long(), parents.long().view(rest, slots)
-        self.position = self.order.argsort()
-        self.root, self.effects = root.view(hubs, hubs), effects.view(hubs, rest)
-        self.sweep = AffineSweep(self.parents[:, 0].cpu().numpy(), depth.long().cpu().numpy())
-        self.depth = int(depth.max()) if rest else 0
-
-        # In these units an optimiser's jitter costs about the same in every block of parameters.
-        is_arrow = self.parents != torch.arange(rest, device=data.device)[:, None]
-        self.slope_unit = (0.3 * is_arrow * self.scale[:, None] / spread[self.parents]).T
-        self.slope = pad(self.slope[None], (0, 0, 0, slots - 1))
-        self.feature_unit = 0.3 / math.sqrt(max(hubs, 1))
-        earlier = torch.ones_like(self.root).triu(1) * (1.5 / math.sqrt(max(hubs, 1)))
-        # The few hubs of a large model can be far narrower than the distance that they must travel.
-        ones = torch.ones_like(self.root[:1])
-        biases = torch.cat([ones * math.sqrt(size / max(hubs, 1)), ones], 1)
-        self.hub_unit = torch.cat([biases, earlier.repeat(1, 2)])
-        self.log_determinant = float(self.root.diagonal().log().sum() + self.scale.double().log().sum())
-        self.sizes = [self.hub_unit.numel(), 2 * rest, 2 * hubs * rest, slots * rest]
+    def __init__(self, start: Start, family: type[Factor] | None) -> None:
+        self.start, self.size, self.hubs, like = start, len(start.loc), len(start.root), start.loc
+        self.nodes, self.position = self.size - self.hubs, start.order.argsort()
+        self.arrows = Arrows(self.nodes, *start.arrows.cpu().numpy(), like.device)  # type: ignore[call-arg]
+        self.log_determinant = float(start.root.diagonal().double().log().sum() + start.scales.double().log().sum())
+        self.node_units, self.hub_units = Units.of(self.hubs, 0.5, like), Units.of(self.hubs, 1.0, like)
+        is_earlier = like.new_ones(1 + self.hubs, self.hubs).triu()[:, None]
+        self.hub_units = self.hub_units._replace(size=self.hub_units.size * is_earlier)
+        shapes: dict[str, tuple[int, ...]] = {
+            "hub_weights": (1 + self.hubs, 2, self.hubs),
+            "node_weights": (1 + self.hubs, 2, self.nodes),
+            "local_weights": (1 + self.hubs, 2, len(start.local_loc)),
+            "slope_changes": (len(self.arrows),),
+            "stretch_changes": (len(start.stretches),),
+        }
         self.factor = None
-        if family is not None:
-            levels = torch.zeros(size, dtype=torch.long, device="cpu")
+        if family is not None and self.size:
+            inputs, levels = self._readers.shape[1], torch.zeros(self.size, dtype=torch.long, device="cpu")
             with seeded(0), torch.device("cpu"):
-                self.factor = family(Shape(size, hubs + slots, hubs + slots, levels.view(size, 1)[:, :0], levels))
-            self.factor.to(data.device, data.dtype)
-            self.sizes += [parameter.numel() for parameter in self.factor.parameters()]
+                self.factor = family(Shape(self.size, inputs, inputs, levels[:, None][:, :0], levels))
+            self.factor.to(like.device, like.dtype).requires_grad_(False)
+            shapes |= {_key(name): tuple(tensor.shape) for name, tensor in self.factor.named_parameters()}
+        self.shapes = {name: shape for name, shape in shapes.items() if math.prod(shape)}
 
-    @cached_property
-    def skeleton(self) -> Skeleton:
-        order = self.order.tolist()
-        arrows: list[tuple[int, ...]] = [()] * self.size
-        for node, parents in enumerate(self.parents.tolist()):
-            arrows[order[self.hubs + node]] = tuple(order[self.hubs + parent] for parent in parents if parent != node)
-        return Skeleton(np.array(order[: self.hubs], dtype=np.int64), Structure(arrows))
+    def structure(self, names: list[str]) -> Structure:
+        order = self.start.order.tolist()
+        parents = {latent: order[: min(place, self.hubs)] for place, latent in enumerate(order)}
+        for child, parent in self.start.order[self.hubs + self.start.arrows].T.tolist():
+            parents[child].append(parent)
+        return Structure([sorted(parents[latent]) for latent in range(self.size)], names)
 
-    def draw(self, raw: Tensor, noise: Tensor, with_score: bool = False) -> Draw:
-        """`noise` is in the frame's own order: the hubs, and then the rest."""
-        segments = raw.split(self.sizes)
+    def draw(self, parameters: Tensors, noise: Tensor, with_score: bool = False) -> Draw:
+        """`noise` is in the frame's own order: the hubs, and then the nodes."""
+        start = self.start
         if self.factor is None:
             shaped, log_density = noise, noise_log_prob(noise)
         else:
-            factor, given = self._factor(segments), self._given(noise)
+            factor, given = self._factor(parameters), self._given(noise)
             shaped = factor.from_noise(noise.T, given).T
             log_density, with_score = factor.log_prob(shaped.T, given).sum(0), False
-        values, score, hubs = [], None, shaped[:, :0]
+        values, scores, hubs = [], [], shaped[:, : self.hubs]
+        centred = hubs
         if self.hubs:
-            shift, stretch = self._hub_corrections(segments, shaped[:, : self.hubs])
-            hubs = torch.addcmul(shift, growth := stretch.exp(), shaped[:, : self.hubs])
-            values.append(hubs @ self.root.T)
-            log_density = log_density - stretch.sum(1)
+            weights = self.hub_units.weights(parameters["hub_weights"])
+            shift, log_scale = _linear(weights, hubs)
+            hubs = torch.addcmul(shift, growth := log_scale.exp(), hubs)
+            centred = hubs - weights[0, 0]
+            values.append(hubs @ start.root.T)
+            log_density = log_density - log_scale.sum(1)
             if with_score:
-                score = _score(shift, stretch, growth, noise[:, : self.hubs])
-        if self.hubs < self.size:
-            shift, stretch = self._corrections(segments, hubs)
-            offset = self.scale * torch.addcmul(shift, growth := stretch.exp(), shaped[:, self.hubs :])
-            tilt = segments[3].view_as(self.slope) * self.slope_unit
-            values.append(
-                self._solve(self.slope + tilt, torch.addmm(offset, hubs, self.effects) if self.hubs else offset)
-            )
-            log_density = log_density - stretch.sum(1)
+                scores.append(_score(shift, log_scale, growth, noise[:, : self.hubs]))
+        if self.nodes:
+            shift, log_scale = _linear(self.node_units.weights(parameters["node_weights"]), centred)
+            offset = start.scales * torch.addcmul(shift, growth := log_scale.exp(), shaped[:, self.hubs :])
+            offset = torch.addmm(offset, hubs, start.effects) if self.hubs else offset
+            slopes, stretches = self._slopes(parameters), self._stretches(parameters)
+            nodes = self.arrows.solve(slopes, offset.T)
+            values.append(stretched(nodes, start.directions, start.duals, stretches).T)
+            log_density = log_density - log_scale.sum(1)
+            log_density = log_density - stretches.sum() if len(stretches) else log_density
             if with_score:
-                pull = self._from_parents(tilt, values[-1].detach())
-                rest = _score(torch.addcdiv(shift, pull, self.scale), stretch, growth, noise[:, self.hubs :])
-                score = rest if score is None else score + rest
-        centred = torch.cat(values, 1) if len(values) > 1 else values[0]
-        value = self.loc + centred.gather(1, self.position.expand(len(noise), -1))
+                scores.append(_score(shift, log_scale, growth, noise[:, self.hubs :]))
+            if with_score and len(self.arrows):
+                pull = noise[:, self.hubs :] / (growth.detach() * start.scales)
+                scores.append(slopes @ self.arrows.products(pull.T, nodes.detach()))
+        deviations = torch.cat(values, 1) if len(values) > 1 else values[0] if values else noise
+        value = start.loc + deviations.gather(1, self.position.expand(len(noise), -1))
+        score = sum(scores[1:], scores[0]) if scores else None
         return Draw(value, log_density - self.log_determinant, None if score is None else score - score.detach())
 
-    def noise(self, raw: Tensor, value: Tensor) -> Tensor:
+    def noise(self, parameters: Tensors, value: Tensor) -> Tensor:
         """The inverse of `draw`. What is parallel there is sequential here: one pass for each hub."""
-        segments, centred = raw.split(self.sizes), (value - self.loc)[:, self.order]
-        hubs = torch.linalg.solve_triangular(self.root.T, centred[:, : self.hubs], upper=True, left=False)
+        start, (hubs, centred) = self.start, self._whitened_hubs(parameters, value)
         shaped = torch.zeros_like(hubs)
         for done in range(self.hubs):
-            shift, stretch = self._hub_corrections(segments, shaped)
-            shaped = torch.cat([((hubs - shift) * torch.exp(-stretch))[:, : done + 1], shaped[:, done + 1 :]], 1)
-        shift, stretch = self._corrections(segments, hubs)
-        rest, slope = centred[:, self.hubs :], self.slope + segments[3].view_as(self.slope) * self.slope_unit
-        residual = (rest - self._from_parents(slope, rest) - hubs @ self.effects) / self.scale
-        noise = shaped = torch.cat([shaped, (residual - shift) * torch.exp(-stretch)], 1)
-        for _ in range(0 if self.factor is None else self.hubs + self.depth + 1):
-            previous, noise = noise, self._factor(segments).to_noise(shaped.T, self._given(noise)).T
+            shift, log_scale = _linear(self.hub_units.weights(parameters["hub_weights"]), shaped)
+            shaped = torch.cat([((hubs - shift) * torch.exp(-log_scale))[:, : done + 1], shaped[:, done + 1 :]], 1)
+        if self.nodes:
+            nodes = (value - start.loc)[:, start.order[self.hubs :]].T
+            nodes = stretched(nodes, start.directions, start.duals, -self._stretches(parameters))
+            residual = (nodes - self.arrows.apply(self._slopes(parameters), nodes)).T - hubs @ start.effects
+            shift, log_scale = _linear(self.node_units.weights(parameters["node_weights"]), centred)
+            shaped = torch.cat([shaped, (residual / start.scales - shift) * torch.exp(-log_scale)], 1)
+        noise = shaped
+        for _ in range(0 if self.factor is None else self.hubs + self.arrows.depths.max(initial=0) + 1):
+            previous, noise = noise, self._factor(parameters).to_noise(shaped.T, self._given(noise)).T
             if torch.equal(noise, previous):
                 break
         return noise
 
-    def _hub_corrections(self, segments: tuple[Tensor, ...], noise: Tensor) -> tuple[Tensor, ...]:
-        bias, weight = (segments[0].view_as(self.hub_unit) * self.hub_unit).split([1, self.hubs])
-        shift, stretch = torch.addmm(bias, noise, weight).chunk(2, 1) if self.hubs else (noise, noise)
-        return shift, stretch.clamp(-15, 15)
+    def locals_given(self, parameters: Tensors, value: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        """The (rows, chosen) means and scales of some local latents, given the (rows, size) others."""
+        start, (hubs, centred) = self.start, self._whitened_hubs(parameters, value)
+        shift, log_scale = _linear(self.node_units.weights(parameters["local_weights"][:, :, chosen]), centred)
+        scales = start.local_scales[chosen]
+        mean = start.local_loc[chosen] + hubs @ start.local_effects[:, chosen] + scales * shift
+        return mean, scales * log_scale.exp()
 
-    def _corrections(self, segments: tuple[Tensor, ...], hubs: Tensor) -> tuple[Tensor, ...]:
-        weight = segments[2].view(self.hubs, len(segments[1]))
-        both = torch.addmm(segments[1], hubs, weight, beta=0.5, alpha=self.feature_unit)
-        shift, stretch = both.view(len(hubs), 2, self.size - self.hubs).unbind(1)
-        return shift, stretch
+    def _whitened_hubs(self, parameters: Tensors, value: Tensor) -> tuple[Tensor, Tensor]:
+        """From the start, and from where they have moved to. The second stay small however far that is."""
+        places = self.start.order[: self.hubs]
+        hubs = value[:, places] - self.start.loc[places]
+        if not self.hubs:
+            return hubs, hubs
+        hubs = torch.linalg.solve_triangular(self.start.root.T, hubs, upper=True, left=False)
+        return hubs, hubs - self.hub_units.weights(parameters["hub_weights"])[0, 0]
 
-    def _from_parents(self, slope: Tensor, values: Tensor) -> Tensor:
-        gathered = values.gather(1, self.parents.T.reshape(1, -1).expand(len(values), -1))
-        return gathered * slope if self.slots == 1 else (gathered.view(len(values), *slope.shape) * slope).sum(1)
-
-    def _solve(self, slope: Tensor, offset: Tensor) -> Tensor:
-        if self.slots == 1:
-            return self.sweep(slope.T, offset.T).T
-        system = torch.eye(len(self.parents), dtype=slope.dtype, device=slope.device).scatter_add(
-            1, self.parents, -slope.T
+    def _slopes(self, parameters: Tensors) -> Tensor:
+        start = self.start
+        return (
+            start.slopes.addcmul(start.slope_units, parameters["slope_changes"]) if len(self.arrows) else start.slopes
         )
-        return torch.linalg.solve(system, offset.T).T
 
-    def _factor(self, segments: tuple[Tensor, ...]) -> Factor:
+    def _stretches(self, parameters: Tensors) -> Tensor:
+        stretches = self.start.stretches
+        return stretches + parameters["stretch_changes"] if "stretch_changes" in self.shapes else stretches
+
+    def _factor(self, parameters: Tensors) -> Factor:
         assert self.factor is not None
-        named = zip(self.factor.named_parameters(), segments[4:], strict=True)
+        named = self.factor.named_parameters()
         return self.factor.view(
-            {name: start.detach().add(change.view_as(start), alpha=0.25) for (name, start), change in named}
+            {name: first.add(parameters.get(_key(name), 0), alpha=_FACTOR_UNIT) for name, first in named}
         )
 
     def _given(self, noise: Tensor) -> Given:
@@ -183,12 +228,27 @@ class Frame:
 
     @cached_property
     def _readers(self) -> Tensor:
-        nodes = index(np.arange(self.size), self.loc.device)[:, None]
-        hubs = nodes[: self.hubs].T.expand(self.size, -1)
-        parents = torch.cat([nodes[: self.hubs].expand(-1, self.slots), self.parents + self.hubs])
-        return torch.cat([hubs.where(hubs < nodes, self.size), parents.where(parents != nodes, self.size)], 1)
+        """(size, hubs + slots): each latent's hubs and parents. An empty slot holds `size`."""
+        children, parents = self.start.arrows.cpu().numpy() + self.hubs
+        hubs, by_child = np.arange(self.hubs), children.argsort(kind="stable")
+        readers = np.full((self.size, self.hubs + max(1, self.arrows.max_parents)), self.size)
+        readers[:, hubs] = np.where(hubs < np.arange(self.size)[:, None], hubs, self.size)
+        children, parents = children[by_child], parents[by_child]
+        readers[children, self.hubs + np.arange(len(children)) - children.searchsorted(children)] = parents
+        return index(readers, self.start.loc.device)
 
 
-def _score(shift: Tensor, stretch: Tensor, growth: Tensor, noise: Tensor) -> Tensor:
+def _key(name: str) -> str:
+    return "factor_" + name.replace(".", "_")
+
+
+def _linear(weights: Tensor, hubs: Tensor) -> tuple[Tensor, Tensor]:
+    """The shifts and log-scales, which broadcast to (rows, latents)."""
+    both = pad(hubs, (1, 0), value=1.0) @ weights.flatten(1) if hubs.shape[1] else weights.flatten(1)
+    shift, log_scale = both.chunk(2, 1)
+    return shift, log_scale.clamp(-_MOST_LOG_SCALE, _MOST_LOG_SCALE)
+
+
+def _score(shift: Tensor, log_scale: Tensor, growth: Tensor, noise: Tensor) -> Tensor:
     """Its gradient is that of a Gaussian's log-density in its mean and log-scale, at a fixed value."""
-    return torch.addcmul(shift * (noise / growth.detach()), stretch, noise.square() - 1).sum(1)
+    return torch.addcmul(shift * (noise / growth.detach()), log_scale, noise.square() - 1).sum(1)

@@ -26,13 +26,6 @@ def whitened(product: Product, covariance: Covariance) -> Product:
     return lambda vectors: covariance.root_transposed(product(covariance.root(vectors))).nan_to_num(0, 0, 0)
 
 
-def with_low_rank(product: Product, covariance: Covariance, most: int = 32) -> Covariance:
-    """Stretch up to `most` directions, in place of any earlier ones, and rescale the rest as one."""
-    if not (most and len(covariance.scales)):
-        return Covariance.sparse(covariance.arrows, covariance.slopes, covariance.scales)
-    return stretch_extremes(product, covariance, most).covariance
-
-
 def stretch_extremes(product: Product, covariance: Covariance, most: int = 32) -> Stretched:
     r"""Block Lanczos, for the stiffest and softest Ritz pairs :math:`(\lambda, u)` of the whitened Hessian W.
 

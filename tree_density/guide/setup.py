@@ -1,22 +1,39 @@
-"""From a Pyro model to the fixed part of its guide."""
+"""From a Pyro model to the start of its guide."""
 
+import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from pyro import poutine
 from pyro.infer.autoguide.initialization import InitMessenger
-from pyro.poutine.util import prune_subsample_sites
+from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from ..fitting.fit import learn_structure
-from ..randomness import foreign_draws, seeded
+from ..progress import progress_bar
+from ..randomness import foreign_draws, generator, normal, seeded
 from ..structure import Structure, as_structure
-from .discovery import Skeleton
-from .frame import MAX_DENSE, pack
-from .newton import fit_gaussian
-from .potential import Potential, Site, flatten, is_subsampled
+from .covariance import stretched
+from .discovery import Latents, Skeleton
+from .frame import Tensors
+from .gaussian import Gaussian
+from .newton import Objective
+from .potential import Energy, Potential, unblocked
+from .sites import Site, described, flatten, is_enumerated, subsampled_plates
+from .stages import Stages
+
+
+class Options(NamedTuple):
+    """The arguments of `AutoTree` that set-up reads."""
+
+    model: Callable
+    structure: Any
+    max_parents: int | Literal["auto"]
+    init_loc_fn: Callable
+    init_scale: float
+    rounds: int
 
 
 def initialised(model: Callable, init_loc_fn: Callable) -> Callable:
@@ -24,57 +41,118 @@ def initialised(model: Callable, init_loc_fn: Callable) -> Callable:
     return InitMessenger(lambda site: None if site["fn"].support.is_discrete else init_loc_fn(site))(model)
 
 
-def set_up(
-    model: Callable[[], Any],
-    sites: list[Site],
-    start: dict[str, Tensor],
-    structure: Any,
-    init_loc_fn: Callable,
-    init_scale: float,
-    rounds: int,
-) -> Tensor:
-    """The packed frame for `sites`, which begin at `start`. `model` may have further latents."""
-    loc = flatten(sites, start)
-    skeleton = None if structure is None else Skeleton.of(_read_structure(structure, sites))
-    with seeded(0):
+def hidden_sites(trace: Any, sites: list[Site]) -> list[Any]:
+    """The latent sites that another guide must hold."""
+    names, nodes = {site.name for site in sites}, trace.iter_stochastic_nodes()
+    return [node for name, node in nodes if not (name in names or site_is_subsample(node) or is_enumerated(node))]
+
+
+def set_up(options: Options, args: tuple, kwargs: dict, sites: list[Site], values: Tensors) -> Tensors:
+    """The buffers of a `Start` for `sites`, which begin at `values`. The model may have further latents."""
+    model = functools.partial(unblocked(options.model), *args, **kwargs)
+    ordered = sorted(sites, key=lambda site: site.is_local)
+    joint, loc = [site for site in sites if not site.is_local], flatten(ordered, values)
+    given = None if options.structure is None else Skeleton.of(_read_structure(options, joint))
+    seed = int(torch.randint(1 << 62, (), device="cpu", generator=generator("cpu")))  # so that restarts differ
+    with seeded(seed), progress_bar(None, "setting up AutoTree", None) as bar:
         with foreign_draws():
-            prototype: Any = prune_subsample_sites(poutine.trace(initialised(model, init_loc_fn)).get_trace())
-            again = poutine.trace(initialised(model, init_loc_fn)).get_trace()
+            prototype = poutine.trace(initialised(model, options.init_loc_fn)).get_trace()
         for site in sites:
             site.check(prototype.nodes.get(site.name))
-            site.check(again.nodes.get(site.name))
-        others = [
-            Site.of(site)
-            for name, site in prototype.iter_stochastic_nodes()
-            if name not in start and not site["fn"].support.is_discrete and not is_subsampled(site)
-        ]
-        potential = Potential(model, sites + others, prototype)
-        point = flatten(potential.sites, potential.values | start).double()
-        if others and rounds:  # find where another guide's latents will settle, and hold them there
-            point = fit_gaussian(potential, point, init_scale, None, _precedence(potential.sites), rounds).loc
+        others = [node for node in hidden_sites(prototype, sites) if not node["fn"].support.is_discrete]
+        potential = Potential(model, ordered + [Site.of(node) for node in others], prototype)
+        point = flatten(potential.sites, potential.values | dict(values)).double()
+        _check_sites(potential, point, sites)
+        # Find out whether the model can be vectorised, and so how many points are affordable.
+        potential(point[None], 0), potential(point.expand(2, -1), 0)
+        is_cheap = potential.is_vectorised and not potential.is_random
 
-        def energy(z: Tensor, seed: int) -> Tensor:
-            return potential(torch.cat([z, point[len(loc) :]]) if others else z, seed)
+        def fitted(energy: Energy, among: list[Site], skeleton: Skeleton | None) -> Gaussian:
+            sizes = [site.shape.numel() for site in among]
+            is_local = np.repeat([site.is_local for site in among], sizes)
+            total, first = sum(site.full_shape.numel() for site in among), point[: sum(sizes)]
+            latents = Latents(np.repeat(sizes, sizes), is_local, total, potential.cells)
+            stages = Stages(
+                Objective(energy, first, potential.cells, is_cheap, bar.update), latents, skeleton, options.max_parents
+            )
+            return stages.run(first, options.init_scale, options.rounds)
 
-        q = fit_gaussian(energy, point[: len(loc)], init_scale, skeleton, _precedence(sites), rounds)
-    return pack(q).to(loc.dtype)
+        def given_others(points: Tensor, seed: int) -> Tensor:
+            return potential(torch.cat([points, point[len(loc) :].expand(len(points), -1)], 1), seed)
+
+        if others and options.rounds:  # find where another guide's latents will settle, and hold them there
+            point = fitted(potential, [site._replace(is_local=False) for site in potential.sites], None).loc
+        buffers = _buffers(fitted(given_others if others else potential, ordered, given), ordered)
+    buffers = {name: (tensor.to(loc) if tensor.is_floating_point() else tensor) for name, tensor in buffers.items()}
+    buffers = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in buffers.items()}
+    return buffers | {"sites": described(sites, loc.device)}
 
 
-def _precedence(sites: list[Site]) -> np.ndarray:
-    """Small sites come first, in the model's order, since they tend to set the scales of large ones."""
-    sizes = [site.shape.numel() for site in sites]
-    return np.repeat(sizes, sizes)
+def _check_sites(potential: Potential, point: Tensor, sites: list[Site]) -> None:
+    """At another point, the model must have the same sites, with the same shapes and supports."""
+    try:
+        nodes = potential.trace(point + 0.1 * normal(point))[0].nodes
+    except torch.linalg.LinAlgError:
+        return
+    for site in sites:
+        site.check(node := nodes.get(site.name))
+        origin = node["value"].new_zeros(site.shape)
+        if not subsampled_plates(node) and not Site.of(node).transform(origin).allclose(site.transform(origin)):
+            raise ValueError(
+                f"the support of the site {site.name!r} depends on other latents; "
+                "sample a variable of fixed support, and compute this one from it"
+            )
 
 
-def _read_structure(structure: Any, sites: list[Site]) -> Structure:
-    labels = [label for site in sites for label in site.labels]
+def _buffers(q: Gaussian, sites: list[Site]) -> dict[str, Tensor]:
+    """The local latents come last. Where set-up saw only a batch of a plate, every row starts at that batch's mean."""
+    covariance, local = q.covariance, [site for site in sites if site.is_local]
+    arrows, slopes, scales, directions, duals, stretches = covariance
+    sizes = [site.shape.numel() for site in local]
+    size, nodes = len(q.loc) - sum(sizes), len(q.nodes) - sum(sizes)
+    effects = stretched(q.response @ q.root, directions, duals, -stretches)
+    # A slope's unit moves its child by a small part of the child's own noise.
+    variances = arrows.solve(slopes, scales[:, None] * normal(scales, len(scales), 32)).square().mean(1)
+    variances = variances.maximum(scales.square()) + effects.square().sum(1)
+    siblings = arrows.children.bincount()[arrows.children]
+    effects = effects - arrows.apply(slopes, effects)
+    columns = torch.column_stack([q.loc[size:], scales[nodes:], effects[nodes:]])
+    blocks = zip(local, columns.split(sizes), strict=False)
+    columns = torch.cat([columns[:0], *(_for_every_row(site, block) for site, block in blocks)])
+    return {
+        "order": torch.cat([q.hubs, q.nodes[:nodes]]),
+        "loc": q.loc[:size],
+        "root": q.root,
+        "scales": scales[:nodes],
+        "effects": effects[:nodes].T,
+        "arrows": torch.stack([arrows.children, arrows.parents]),
+        "slopes": slopes,
+        "slope_units": 0.3 * scales[arrows.children] / (variances[arrows.parents] * siblings).sqrt(),
+        "directions": directions[:nodes],
+        "duals": duals[:nodes],
+        "stretches": stretches,
+        "local_loc": columns[:, 0],
+        "local_scales": columns[:, 1],
+        "local_effects": columns[:, 2:].T,
+    }
+
+
+def _for_every_row(site: Site, columns: Tensor) -> Tensor:
+    block = columns.reshape(*site.shape, columns.shape[1])
+    partial = [dim for dim, size in enumerate(site.shape) if size != site.full_shape[dim]]
+    block = block.mean(partial, keepdim=True) if partial else block
+    return block.expand(*site.full_shape, -1).reshape(-1, columns.shape[1])
+
+
+def _read_structure(options: Options, sites: list[Site]) -> Structure:
+    structure, labels = options.structure, [label for site in sites for label in site.labels]
     if isinstance(structure, Mapping):
         if missing := [site.name for site in sites if site.name not in structure]:
             raise ValueError(f"the draws in structure= lack the site {missing[0]!r}")
         draws = flatten(sites, dict(structure), batch_dims=1)
         if draws.shape[1] != len(labels):
             raise ValueError("each site's draws in structure= must have shape (draws, *the site's shape)")
-        limit = 4 if len(labels) <= MAX_DENSE // 4 else 1
+        limit = (4 if len(labels) <= 1024 else 1) if options.max_parents == "auto" else options.max_parents
         return learn_structure(draws, max_parents=limit, factor="gaussian", discrete=[], penalty="bic")
     if hasattr(structure, "is_directed") and any(isinstance(node, str) for node in structure):
         structure = Structure.from_networkx(structure)

@@ -1,49 +1,67 @@
-"""Keeping a guide's frame in Pyro's parameter store, beside the parameters that were trained for it."""
+"""Keeping a guide's start in Pyro's parameter store, beside the parameters that were trained for it.
+
+The store holds parameters and their constraints, and users expect gradients for all that it lists. So the start,
+which says what the parameters mean, rides on their constraint.
+"""
+
+from typing import Any
 
 import pyro
 from torch import Tensor
+from torch.distributions import constraints
 from torch.utils.weak import WeakIdKeyDictionary
 
-# For each frame that a guide is using, the contents of the store when it took it. Clearing the store
-# or loading into it makes other objects, so a frame that is not here is a saved one, free to restore.
-_taken = WeakIdKeyDictionary()
+from .frame import Tensors
+
+_WEIGHTS = "hub_weights", "node_weights", "local_weights"  # a guide has at least one of these
+
+# For each carrier that a guide is using, the store's table of constraints at the time. Clearing the store or
+# loading into it makes other objects, so a carrier that is not here is a saved one, free to restore.
+_taken, _loaded = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
 
-def _key(name: str) -> str:
-    return f"{name}.frame"
+def new_carrier() -> Any:
+    """A constraint to the reals of torch's own class, so that any program can load the store."""
+    return constraints.independent(constraints.real, 0)
 
 
-def frame(name: str) -> Tensor | None:
-    return None if pyro.settings.get("module_local_params") else pyro.get_param_store()._params.get(_key(name))
+def _table() -> dict[str, Any]:
+    return {} if pyro.settings.get("module_local_params") else pyro.get_param_store()._constraints
 
 
-def free_name(name: str) -> str:
-    """`name`, or `name_2` and so on if another guide is using it."""
-    contents = pyro.get_param_store()._constraints
-    candidate, number = name, 1
-    while (found := frame(candidate)) is not None and _taken.get(found) is contents:
-        number += 1
-        candidate = f"{name}_{number}"
-    return candidate
+def other_carrier(name: str, own: Any) -> Any:
+    """The constraint of the parameters that are stored under a guide's `name`, unless it is its `own`."""
+    found = (_table().get(f"{name}.{key}", own) for key in _WEIGHTS)
+    return next((carrier for carrier in found if carrier is not own), None)
 
 
-def synchronise(name: str, packed: Tensor) -> Tensor:
-    """The stored frame. If there is none, it is `packed` from now on."""
-    if pyro.settings.get("module_local_params"):
-        return packed
-    store = pyro.get_param_store()
-    if (found := frame(name)) is None:
-        store[_key(name)] = packed
-        found = store._params[_key(name)].requires_grad_(False)
-    if _taken.get(found) is not store._constraints:
-        _taken[found] = store._constraints
-    return found
+def take(carrier: Any, is_loaded: bool = False) -> None:
+    if _taken.get(carrier) is not (table := _table()):
+        _taken[carrier] = table
+    if is_loaded:
+        _loaded[carrier] = True
 
 
-def forget(name: str, packed: Tensor | None) -> None:
-    """Remove a guide's entries, so that its own state takes their place."""
-    store = pyro.get_param_store()
-    if packed is not None and frame(name) is packed:
-        for key in _key(name), f"{name}.raw":
-            if key in store:
-                del store[key]
+def was_loaded(name: str) -> bool:
+    """Whether the guide that is using `name` got its state from the store."""
+    return other_carrier(name, None) in _loaded
+
+
+def is_taken(carrier: Any) -> bool:
+    return carrier is not None and _taken.get(carrier) is _table()
+
+
+def contents(name: str, carrier: Any = None) -> dict[str, Tensor]:
+    """The parameters of the guide `name`, by their own names. With a `carrier`, only those that it constrains."""
+    keys = [key for key, found in _table().items() if key.rpartition(".")[0] == name and carrier in (None, found)]
+    return {key.rpartition(".")[2]: pyro.get_param_store()[key].detach() for key in keys}
+
+
+def has(name: str, key: str) -> bool:
+    return f"{name}.{key}" in _table()
+
+
+def remove(name: str, keys: Tensors | list[str]) -> None:
+    for key in keys:
+        if has(name, key):
+            del pyro.get_param_store()[f"{name}.{key}"]

@@ -50,17 +50,13 @@ class Arrows:
 
     def products(self, at_children: Tensor, at_parents: Tensor) -> Tensor:
         """(arrows, rows): for each arrow, the product of the values at its two ends."""
-        if at_children.shape[1] == 1:  # torch gathers from a vector several times as fast
-            return (
-                at_children[:, 0].index_select(0, self.children) * at_parents[:, 0].index_select(0, self.parents)
-            ).unsqueeze(1)
-        return at_children.index_select(0, self.children) * at_parents.index_select(0, self.parents)
+        return _take(at_children, self.children) * _take(at_parents, self.parents)
 
     def substitute(self, slopes: Tensor, offset: Tensor, transposed: bool) -> Tensor:
         """`solve`, without gradients."""
         if self.sweep is not None:
             slopes = torch.cat([slopes, slopes.new_zeros(1)]).index_select(0, self.by_level)[:, None]
-            return self.sweep.solve(slopes, offset[self.order], transposed)[self.places]
+            return _take(self.sweep.solve(slopes, _take(offset, self.order), transposed), self.places)
         result = offset.detach().clone(memory_format=torch.contiguous_format)
         x = result[:, 0] if result.shape[1] == 1 else result
         slopes = slopes.detach().index_select(0, self.by_level)
@@ -89,6 +85,11 @@ class _Solve(torch.autograd.Function):
         adjoint = ctx.arrows.solve(slopes, gradient, not ctx.transposed)
         ends = (result, adjoint) if ctx.transposed else (adjoint, result)
         return ctx.arrows.products(*ends).sum(1) if ctx.needs_input_grad[0] else None, adjoint, None, None
+
+
+def _take(values: Tensor, rows: Tensor) -> Tensor:
+    """torch gathers from a vector several times as fast as from a matrix of one column."""
+    return values.flatten().index_select(0, rows)[:, None] if values.shape[1] == 1 else values.index_select(0, rows)
 
 
 def _forest_depths(parent: np.ndarray) -> np.ndarray:

@@ -1,0 +1,98 @@
+"""A model's continuous latent sites, and their places in one unconstrained vector."""
+
+import json
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import Transform, biject_to
+
+
+class Site(NamedTuple):
+    name: str
+    transform: Transform
+    shape: torch.Size
+    """Unconstrained, in the call that it was read from."""
+    full_shape: torch.Size
+    """Unconstrained, with every plate whole."""
+    value_shape: torch.Size
+    """Constrained, with every plate whole."""
+    event_dim: int
+    plates: tuple[str, ...]
+    is_local: bool
+    """Whether it is in a subsampled plate."""
+
+    @classmethod
+    def of(cls, site: Any, subsampled: Collection[str] = ()) -> "Site":
+        """`subsampled` names further plates that the guide will subsample."""
+        name, support, frames = site["name"], site["fn"].support, site["cond_indep_stack"]
+        if support.is_discrete:
+            raise ValueError(
+                f"the site {name!r} is discrete and not enumerated; mark it with "
+                'infer={"enumerate": "parallel"} and use TraceEnum_ELBO, or hide it with poutine.block'
+            )
+        try:
+            transform = biject_to(support)
+        except NotImplementedError:
+            raise ValueError(
+                f"the site {name!r} has the support {support}, which no bijection maps to real numbers; "
+                "rewrite it with poutine.reparam, or hide it with poutine.block"
+            ) from None
+        value_shape, event_dim = _whole_shape(site), site["fn"].event_dim
+        plates = tuple(frame.name for frame in frames)
+        is_local = bool(subsampled_plates(site)) or any(plate in subsampled for plate in plates)
+        shape = transform.inv(site["value"]).shape
+        full_shape = value_shape[: len(value_shape) - event_dim] + shape[len(value_shape) - event_dim :]
+        return cls(name, transform, shape, full_shape, value_shape, event_dim, plates, is_local)
+
+    @property
+    def plate_dims(self) -> int:
+        return len(self.value_shape) - self.event_dim
+
+    @property
+    def labels(self) -> list[str]:
+        return [f"{self.name}[{','.join(map(str, at))}]" if at else self.name for at in np.ndindex(*self.shape)]
+
+    def check(self, site: Any) -> None:
+        """`site` is from another call of the model."""
+        if site is None:
+            raise ValueError(f"the site {self.name!r} is not sampled in every call of the model, as AutoTree needs")
+        # Pyro's forecasters take the guide's draws as the first part of a longer time plate.
+        if (shape := _whole_shape(site)) != self.value_shape and (torch.is_grad_enabled() or "time" not in self.plates):
+            raise ValueError(
+                f"the site {self.name!r} had shape {tuple(self.value_shape)}, and now has {tuple(shape)}; "
+                "after guide.reset(), the next call sets the guide up for new shapes"
+            )
+
+
+def is_enumerated(site: Any) -> bool:
+    return bool(site["infer"].get("enumerate")) and site["fn"].has_enumerate_support
+
+
+def subsampled_plates(site: Any) -> list[Any]:
+    return [frame for frame in site["cond_indep_stack"] if frame.full_size not in (None, frame.size)]
+
+
+def _whole_shape(site: Any) -> torch.Size:
+    shape = list(site["fn"].batch_shape)
+    for frame in subsampled_plates(site):
+        shape[frame.dim] = frame.full_size
+    return torch.Size(shape) + site["fn"].event_shape
+
+
+def flatten(sites: Iterable[Site], values: Mapping[str, Tensor], batch_dims: int = 0) -> Tensor:
+    """Constrained values as unconstrained vectors."""
+    segments = [site.transform.inv(values[site.name]).detach() for site in sites]
+    return torch.cat([segment.reshape(*segment.shape[:batch_dims], -1) for segment in segments], -1)
+
+
+def described(sites: Sequence[Site], device: torch.device) -> Tensor:
+    """The table of sites that is saved with a guide, as bytes, which any format for tensors can hold."""
+    table = {site.name: {"shape": list(site.full_shape), "is_local": site.is_local} for site in sites}
+    return torch.tensor(list(json.dumps(table).encode()), dtype=torch.uint8, device=device)
+
+
+def description(table: Tensor) -> dict[str, Any]:
+    return json.loads(bytes(table.tolist()))
