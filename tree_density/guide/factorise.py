@@ -45,7 +45,7 @@ def factorise(
     is_sure = may_stretch and sparse.log_volume > plain.log_volume and len(best.covariance.stretches) <= _FEW_DIRECTIONS
     if not (is_sure or sparse is plain) and (other := stretch(plain)).divergence < best.divergence:
         sparse, best = plain, other
-    return best.covariance if may_stretch else sparse
+    return best.covariance if may_stretch or sparse is not plain else plain
 
 
 def _is_wide(covariance: Covariance, scales: Tensor) -> np.ndarray:
