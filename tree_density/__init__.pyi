@@ -3,6 +3,7 @@ from .distributions.conditioned import ConditionedDistribution as ConditionedDis
 from .distributions.divergence import cross_entropy as cross_entropy
 from .distributions.divergence import relative_entropy as relative_entropy
 from .distributions.tree import TreeDistribution as TreeDistribution
+from .domain import Domain as Domain
 from .dot import to_dot as to_dot
 from .estimator import TreeDensityEstimator as TreeDensityEstimator
 from .factors.base import Batch as Batch

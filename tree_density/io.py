@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .files import replacing
 
-FORMAT = 2
+FORMAT = 3
 _KEY = "tree_density"
 
 
@@ -49,6 +49,8 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor
         raise ValueError(f"{path} is damaged: its contents do not match its checksum")
     if description["format"] == 1:
         description |= {"components": 1, "discrete_factor": "table", "history": []}
+    if description["format"] < 3:
+        description |= {"domains": [], "width": 32}
     return description, tensors
 
 

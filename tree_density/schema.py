@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .domain import Domain, Domains
 from .tensors import index, per_chunk, spans, whole_number
 
 MAX_LEVELS = 1024
@@ -16,6 +17,7 @@ MAX_CELLS = 1 << 20  # of one table
 LARGEST_FLOAT_CODE = 20
 
 Discrete = Iterable[int] | Mapping[int, int] | None
+DomainsArgument = Domain | Mapping[int, Domain] | None
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Schema:
     """The number of levels of each variable, with 0 for a continuous one."""
 
     levels: tuple[int, ...]
+    domains: tuple[Domain | None, ...] = ()
+    """For each variable, or empty if none has one. A discrete variable with a domain is ordered."""
 
     def __len__(self) -> int:
         return len(self.levels)
@@ -38,6 +42,40 @@ class Schema:
     @cached_property
     def continuous(self) -> np.ndarray:
         return np.flatnonzero(self.array == 0)
+
+    @cached_property
+    def recorded(self) -> np.ndarray:
+        """The variables that have a domain."""
+        return np.flatnonzero([domain is not None for domain in self.domains])
+
+    @cached_property
+    def is_smooth(self) -> bool:
+        """Whether every variable is continuous, within its bounds if it has any."""
+        return not len(self.discrete) and all(domain is None or domain.is_continuous for domain in self.domains)
+
+    def domains_of(self, variables: Iterable[int], device: torch.device | str) -> Domains:
+        return Domains.of([(self.domains and self.domains[variable]) or Domain() for variable in variables], device)
+
+    def with_domains(self, domains: DomainsArgument) -> "Schema":
+        """The schema with `domains=` added. A discrete variable can only have that of its own codes."""
+        found = declared_domains(len(self), domains)
+        for column in self.discrete.tolist() if found else ():
+            if (domain := found[column]) and domain != Domain(0, self.levels[column] - 1, step=1):
+                raise ValueError(f"column {column} is listed in discrete=, so it cannot have the domain: {domain}")
+        return replace(self, domains=found)
+
+    def check_domains(self, x: Tensor, name: str, first_row: int = 0) -> None:
+        """Raise an error that names the first cell outside a domain that was declared."""
+        columns = [column for column in self.recorded.tolist() if not self.domains[column].is_inferred]
+        domains, chosen = self.domains_of(columns, x.device), index(columns, x.device)
+        for span in spans(len(x), per_chunk(len(columns), x.device)) if columns else ():
+            values = x[span].index_select(1, chosen).T.double()
+            if (is_outside := ~(domains.contains(values) | values.isnan())).any():
+                row, place = is_outside.T.nonzero()[0].tolist()
+                raise ValueError(
+                    f"column {columns[place]} of {name} holds {values[place, row]:.7g} in row "
+                    f"{first_row + span.start + row}, which is outside its domain: {self.domains[columns[place]]}"
+                )
 
     @classmethod
     def declared(cls, size: int, discrete: Discrete) -> "Schema":
@@ -160,21 +198,37 @@ def _reduce(x: Tensor, extreme: Callable[[Tensor, int], Tensor]) -> np.ndarray:
     return extreme(x, 0).cpu().double().numpy()
 
 
-def infer_schema(summaries: list[Summary], discrete: Discrete, count: float) -> Schema:
+def declared_domains(size: int, domains: DomainsArgument) -> tuple[Domain | None, ...]:
+    """`domains=`, as `Schema.domains`."""
+    if not isinstance(domains, Domain | Mapping | None):
+        raise TypeError(f"domains must be a td.Domain, or map column indices to them, not {domains!r}")
+    found = [domains.checked(0) if isinstance(domains, Domain) else None] * size
+    for key, domain in domains.items() if isinstance(domains, Mapping) else ():
+        if (column := whole_number(key, "a column index in domains")) >= size:
+            raise ValueError(f"domains names column {column}, but there are only {size} columns")
+        if not isinstance(domain, Domain):
+            raise TypeError(f"the domain of column {column} must be a td.Domain, not {domain!r}")
+        found[column] = domain.checked(column)
+    return tuple(found) if any(found) else ()
+
+
+def infer_schema(summaries: list[Summary], discrete: Discrete, count: float, domains: DomainsArgument = None) -> Schema:
     """The schema of training rows (first, `count` of them by weight) and any further rows."""
     x = summaries[0].x
     if isinstance(discrete, Mapping):
-        return Schema.declared(x.shape[1], discrete)
+        return Schema.declared(x.shape[1], discrete).with_domains(domains)
     if discrete is not None:
         columns = Schema.declared(x.shape[1], discrete).discrete
     elif not x.is_floating_point():
         columns = np.arange(x.shape[1])
     else:
         columns = _code_columns(summaries[0], count)
+    if discrete is None and isinstance(domains, Domain | Mapping):  # a column with a domain holds numbers
+        columns = columns[:0] if isinstance(domains, Domain) else np.setdiff1d(columns, list(domains))
     high = np.max([summary.high[columns] for summary in summaries], axis=0)
     levels = np.zeros(x.shape[1])
     levels[columns] = np.maximum(np.floor(np.nan_to_num(high, posinf=0, neginf=0)) + 1, 2)
-    return Schema._within_limit(levels)
+    return Schema._within_limit(levels).with_domains(domains)
 
 
 def _code_columns(summary: Summary, count: float) -> np.ndarray:

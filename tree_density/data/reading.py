@@ -4,6 +4,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..randomness import foreign_draws, seeded
-from ..schema import Discrete, Schema, Summary, infer_schema
+from ..schema import Discrete, DomainsArgument, Schema, Summary, infer_schema
 from ..tensors import as_tensor
 from .processes import ProcessGroup
 from .rows import Rows, joined
@@ -32,6 +33,7 @@ def read_rows(
     validation: Any = None,
     device: Device = None,
     processes: ProcessGroup = ProcessGroup(),  # noqa: B008 (it is frozen)
+    domains: DomainsArgument = None,
 ) -> tuple[Rows, Rows | None]:
     """The training and validation rows."""
     if hasattr(x, "columns") or isinstance(x, str | os.PathLike):
@@ -68,15 +70,24 @@ def read_rows(
             if processes.size > 1
             else held_out
         )
-    schema = infer_schema([split.summary for split in splits.values()], discrete, rows.count)
+    schema = infer_schema([split.summary for split in splits.values()], discrete, rows.count, domains)
     _check_resolution(rows)
     for name, split in splits.items():
         if split.whole is None:
             schema.check(split.values, name, split.summary, allow_missing=True)
         else:
             split.whole.check(schema)
+        if len(schema.recorded):
+            processes.together(partial(_check_domains, split, schema, name))
         object.__setattr__(split, "schema", schema)  # in place, to keep the cached summary
     return rows, splits.get("validation")
+
+
+def _check_domains(rows: Rows, schema: Schema, name: str) -> None:
+    first_row = 0
+    for chunk in rows.chunks(1 << 16):
+        schema.check_domains(chunk.values, name, first_row)
+        first_row += len(chunk)
 
 
 def _needs_float64(rows: Rows) -> bool:

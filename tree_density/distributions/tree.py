@@ -46,7 +46,7 @@ class TreeDistribution(Copyable, dist.TorchDistribution):
         self, factorisation: Factorisation, context: Tensor | None = None, validate_args: bool | None = None
     ) -> None:
         self.factorisation, self.context = factorisation, context
-        self.has_rsample = not len(factorisation.layout.schema.discrete) and factorisation.log_weights is None
+        self.has_rsample = factorisation.layout.schema.is_smooth and factorisation.log_weights is None
         batch_shape = torch.Size() if context is None else context.shape[:-1]
         super().__init__(batch_shape, torch.Size([len(factorisation)]), validate_args=validate_args)
 

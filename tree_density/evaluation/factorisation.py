@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..domain import Domains
 from ..factors.base import Factor, Given
 from ..factors.gaussian import LinearGaussian
+from ..factors.recorded import Recorded
 from ..inference.states import draw_states
 from ..tensors import index, per_chunk, recomputed
 from .layout import Layout
@@ -126,7 +128,15 @@ class Factorisation:
         """The inverse of `columns`, without its row of zeros."""
         if not len(self.layout.schema.continuous):
             return columns.T
-        return torch.addcmul(self.loc[: len(self)], self.scale[: len(self)], columns.T)
+        rows = torch.addcmul(self.loc[: len(self)], self.scale[: len(self)], columns.T)
+        for term, domains in zip(self.terms, self.layout.domains, strict=True) if self.layout.schema.domains else ():
+            if isinstance(term.factor, Recorded):  # undo the rounding of the change of units
+                values, domains = rows.T[term.nodes], Domains(*(field.to(rows.device) for field in domains))
+                atom, exact = term.factor.domains.atom_at(columns[term.nodes]), domains.nearest(values.double())
+                exact = exact.where(term.factor.domains.spans(columns[term.nodes]), values)
+                exact = exact.where(atom == 0, pad(domains.atoms, (1, 0)).gather(1, atom))
+                rows = rows.index_copy(1, term.nodes, exact.T.to(rows.dtype))
+        return rows
 
     def chunk_rows(self, cells: int = 1 << 20) -> int:
         """How many rows to score at once: few enough for the cache, but enough to outweigh the parameters."""

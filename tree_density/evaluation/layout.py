@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..domain import Domains
 from ..inference.affine import AffineSweep
 from ..inference.contraction import Plan, plan_contraction
 from ..schema import Schema
@@ -49,6 +50,11 @@ class Layout:
         position = np.concatenate(self.groups).argsort()
         group = np.repeat(np.arange(len(self.groups)), list(map(len, self.groups)))
         return group[position], np.concatenate([np.arange(len(nodes)) for nodes in self.groups])[position]
+
+    @cached_property
+    def domains(self) -> list[Domains]:
+        """For each group, on the CPU."""
+        return [self.schema.domains_of(nodes.tolist(), "cpu") for nodes in self.groups]
 
     def slots_of(self, node: int) -> list[int]:
         group, place = self.homes

@@ -1,5 +1,6 @@
 """`Factor`: a whole family of conditionals in one module."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,12 +9,15 @@ from typing import Any, NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
+from torch.special import log_ndtr
 
 from ..randomness import foreign_draws, normal
 from ..tensors import per_chunk
 
 SMALLEST_SCALE = 1e-6
 """Of a standardised variable given its parents. It keeps constants and exact relations finite."""
+NARROW, OPEN = 5e-3, 1e4
+"""In noise: an interval whose probability is its width times a density, and a point that stands for infinity."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,8 @@ class Shape:
     """(nodes,): each node's own number of levels, and 0 if it is continuous."""
     components: int = 1
     """In a mixture, the component is one more discrete parent of every node, in the last slot."""
+    width: int = 32
+    """The hidden units that the rows can support, in each layer of a node's network."""
 
 
 class Given(NamedTuple):
@@ -49,6 +55,21 @@ class Batch(NamedTuple):
     given: Given
     weights: Tensor | None = None
     """(rows,) or (nodes, rows). Only closed-form fits see weights; other factors get rows drawn by weight."""
+
+
+class Interval(NamedTuple):
+    """(nodes, rows) intervals around some values. They keep their widths, however far below rounding those are."""
+
+    value: Tensor
+    below: Tensor
+    above: Tensor
+    is_open_below: Tensor
+    is_open_above: Tensor
+    """Where these are true, the interval goes on to infinity."""
+
+    @property
+    def edges(self) -> tuple[Tensor, Tensor]:
+        return self.value - self.below, self.value + self.above
 
 
 Statistic = Callable[[Batch, Tensor | None], tuple[Tensor, ...]]
@@ -121,6 +142,26 @@ class Factor(nn.Module):
         """`log_prob`, from the result of `prepare`."""
         return self.log_prob(prepared[0], Given(*prepared[1:]))
 
+    mass_parts = 7
+    """How many tensors `prepare_mass` gives."""
+
+    def prepare_mass(self, interval: Interval, given: Given) -> tuple[Tensor, ...]:
+        """As `prepare`, for the probability of an interval."""
+        return *interval, *given
+
+    def prepared_log_mass(self, *prepared: Tensor) -> Tensor:
+        """The (nodes, rows) log-probabilities of the intervals, from the distribution function."""
+        interval, given = Interval(*prepared[:5]), Given(*prepared[5:])
+        low, high = (self.to_noise(edge, given) for edge in interval.edges)
+        is_narrow = (high - low < NARROW) & ~(interval.is_open_below | interval.is_open_above)
+        low = low.masked_fill(interval.is_open_below | is_narrow, -OPEN)
+        high = high.masked_fill(interval.is_open_above, OPEN)
+        # Probabilities near 1 have no digits left, so the upper tail is reflected to the lower.
+        bottom, top = log_ndtr(torch.minimum(low, -high)), log_ndtr(torch.minimum(high, -low))
+        exact = top + (-(bottom - top).clamp(max=-1e-30).expm1()).log()
+        middle = interval.value + (interval.above - interval.below) / 2
+        return torch.where(is_narrow, self.log_prob(middle, given) + (interval.above + interval.below).log(), exact)
+
     def log_prob_by_component(self, value: Tensor, given: Given, components: int) -> Tensor:
         """(components, rows): the sum of `log_prob` over the nodes, with each code in turn in the last slot."""
         nodes, rows = value.shape
@@ -153,6 +194,18 @@ class Factor(nn.Module):
         if isinstance(conditional, torch.distributions.Normal):
             return (value - conditional.loc) / conditional.scale
         return torch.special.ndtri(_inside(conditional.cdf(value.double()))).to(value.dtype)
+
+    def quantile(self, noise: Tensor, given: Given) -> Tensor:
+        """`from_noise`, or for a distribution with no `icdf`, the inverse of `to_noise` by bisection."""
+        with contextlib.suppress(NotImplementedError):
+            return self.from_noise(noise, given)
+        with torch.no_grad():
+            position = torch.zeros_like(noise)
+            for halving in range(48):  # on a scale that reaches any size
+                position += (noise - self.to_noise(position.sinh(), given)).sign() * 16 / 2**halving
+        root = position.sinh()
+        miss = torch.special.ndtr(self.to_noise(root, given)) - torch.special.ndtr(noise)
+        return root - (miss - miss.detach()) / self.log_prob(root, given).detach().exp().clamp(min=1e-30)
 
     def tensors(self) -> dict[str, Tensor]:
         """Every parameter and buffer, by name."""

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .base import Batch, Given, Shape
+from .base import NARROW, OPEN, Batch, Given, Interval, Shape
 from .gaussian import LinearGaussian
 from .marginal_transform import Curve, MarginalTransform, choose, identity
 from .mixture import Mixture
@@ -31,6 +31,8 @@ class Flow(NetworkFactor):
     The first three are fitted in closed form, and include the linear Gaussian and the Gaussian copula.
     """
 
+    mass_parts = 5
+
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape, outputs=3 * len(_LOCS), linear_outputs=1)
         self.trend = LinearGaussian(shape, fixed=True)
@@ -47,10 +49,28 @@ class Flow(NetworkFactor):
     def prepare(self, value: Tensor, given: Given) -> tuple[Tensor, ...]:
         """Maps 1 to 3."""
         scored = self.scored(given)
+        return *self._reduce(value, given, scored), *scored
+
+    def _reduce(self, value: Tensor, given: Given, scored: Given) -> tuple[Tensor, Tensor]:
         residual, first = self.trend.residual(value, given)
         score, second = self.warp.curve.scores(residual)
         residual, third = self.copula.residual(score, scored)
-        return residual, first + second + third, *scored
+        return residual, first + second + third
+
+    def prepare_mass(self, interval: Interval, given: Given) -> tuple[Tensor, ...]:
+        """The edges after maps 1 to 3. A narrow interval is widened, and its score lowered to match."""
+        scored = self.scored(given)
+        (low, low_slope), (high, high_slope) = (self._reduce(edge, given, scored) for edge in interval.edges)
+        is_narrow = (high - low < NARROW) & ~(interval.is_open_below | interval.is_open_above)
+        share = (low_slope + high_slope) / 2 + ((interval.below + interval.above) / NARROW).log()
+        middle = (low + high) / 2
+        low = torch.where(is_narrow, middle - NARROW / 2, low).masked_fill(interval.is_open_below, -OPEN)
+        high = torch.where(is_narrow, middle + NARROW / 2, high).masked_fill(interval.is_open_above, OPEN)
+        return low, high, share.where(is_narrow, 0), *scored
+
+    def prepared_log_mass(self, *prepared: Tensor) -> Tensor:
+        low, high, share, *scored = prepared
+        return self._mixture(*scored).log_mass(low, high) + share
 
     def _restore(self, residual: Tensor, given: Given, scored: Given) -> Tensor:
         """The inverse of maps 1 to 3."""

@@ -81,8 +81,9 @@ class Linear(nn.Module):
 class Network(nn.Module):
     """For each node, a perceptron with two hidden layers. It starts very near zero."""
 
-    def __init__(self, shape: Shape, outputs: int, hidden: int = 32) -> None:
+    def __init__(self, shape: Shape, outputs: int, hidden: int | None = None) -> None:
         super().__init__()
+        hidden = hidden or shape.width
         fan_in = max(1, shape.inputs + shape.parent_levels.shape[1])
         # Steep first-layer units, with their bends spread over the data, learn sharp links quickly.
         self.first = Linear.of(shape, hidden).randomise(2 / fan_in**0.5, 2)

@@ -1,5 +1,6 @@
 """The monotone map that takes a mixture of Gaussians to a standard normal, and its inverse."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from .gaussian import LOG_ROOT_TAU, normal_log_prob
 from .softmax import draw_category
 
 _MAX_ITERATIONS = 60
+_FAR = 8.0  # erfc is 1e-29 here, and slows down as it nears underflow
 
 
 class Mixture(NamedTuple):
@@ -24,6 +26,16 @@ class Mixture(NamedTuple):
     def log_prob(self, value: Tensor) -> Tensor:
         return (self.log_weight + normal_log_prob(value[:, None], self.loc, self.log_scale)).logsumexp(1)
 
+    def log_mass(self, low: Tensor, high: Tensor) -> Tensor:
+        """The log-probability of each interval."""
+        sharpness = torch.exp(-math.log(2) / 2 - self.log_scale)
+        start, end = (low[:, None] - self.loc) * sharpness, (high[:, None] - self.loc) * sharpness
+        # Each component's interval is reflected to its upper tail, where erfc keeps its digits.
+        near, far = torch.maximum(start, -end).clamp(-_FAR, _FAR), torch.maximum(end, -start).clamp(max=_FAR)
+        mass = (self.log_weight.clamp(min=-20).exp() * (near.erfc() - far.erfc())).sum(1) / 2
+        # Beyond that reach, a score still falls with the distance.
+        return (mass + 1e-30 / (1 + torch.maximum(low, -high).relu().square())).clamp(min=1e-37).log()
+
     def sample(self) -> Tensor:
         component = draw_category(self.log_weight)
         loc, log_scale = self.loc.gather(1, component)[:, 0], self.log_scale.gather(1, component)[:, 0]
@@ -35,7 +47,7 @@ class Mixture(NamedTuple):
         with torch.no_grad():
             below = self.log_weight.exp() * torch.special.ndtr((value[:, None] - self.loc) / self.log_scale.exp())
             sign = torch.where(below.sum(1) > 0.5, -1.0, 1.0).double()
-        return (sign * _inverse_log_ndtr(exact._mirrored(sign)._log_cdf(sign * point))).to(value.dtype)
+        return (sign * inverse_log_ndtr(exact._mirrored(sign)._log_cdf(sign * point))).to(value.dtype)
 
     def from_noise(self, noise: Tensor) -> Tensor:
         """The inverse of `to_noise`, found numerically and differentiated implicitly."""
@@ -92,7 +104,7 @@ class Mixture(NamedTuple):
         return result.view_as(noise)
 
 
-def _inverse_log_ndtr(log_cdf: Tensor) -> Tensor:
+def inverse_log_ndtr(log_cdf: Tensor) -> Tensor:
     """The standard normal quantile of a log-probability, which may be far too small to exponentiate."""
 
     def equation(z: Tensor) -> tuple[Tensor, Tensor]:

@@ -23,22 +23,22 @@ class Softmax(NetworkFactor):
         self.cost = max(self.cost, size)
         self.register_buffer("padding", torch.arange(size)[:, None] >= shape.levels[:, None, None], False)
 
-    def _log_probabilities(self, scored: Given) -> Tensor:
+    def log_probabilities(self, scored: Given) -> Tensor:
         """(nodes, levels, rows)."""
         logits = self.linear(soft_clamp(scored.inputs, 10), scored.codes) + self.network(scored)
         return logits.masked_fill(self.padding, -math.inf).log_softmax(1)
 
     def forward(self, given: Given) -> Categorical:
-        return Categorical(logits=self._log_probabilities(self.scored(given)).mT, validate_args=False)
+        return Categorical(logits=self.log_probabilities(self.scored(given)).mT, validate_args=False)
 
     def prepare(self, value: Tensor, given: Given) -> tuple[Tensor, ...]:
         return value, *self.scored(given)
 
     def prepared_log_prob(self, *prepared: Tensor) -> Tensor:
-        return self._log_probabilities(Given(*prepared[1:])).take_along_dim(prepared[0].long()[:, None], 1)[:, 0]
+        return self.log_probabilities(Given(*prepared[1:])).take_along_dim(prepared[0].long()[:, None], 1)[:, 0]
 
     def sample(self, given: Given) -> Tensor:
-        return draw_category(self._log_probabilities(self.scored(given)))[:, 0].to(given.inputs.dtype)
+        return draw_category(self.log_probabilities(self.scored(given)))[:, 0].to(given.inputs.dtype)
 
     def start(self, batch: Batch) -> None:
         """Bayes' rule, with one Gaussian for each level's inputs and naive Bayes for discrete parents."""

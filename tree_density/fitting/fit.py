@@ -15,7 +15,7 @@ from ..factors.base import Factor
 from ..information.penalties import Penalty
 from ..models.density import TreeDensity, rebuild
 from ..randomness import seeded
-from ..schema import Discrete
+from ..schema import Discrete, DomainsArgument
 from ..search.constraints import Constraints, complexity
 from ..structure import Structure, as_structure
 from ..tensors import own_precision, whole_number
@@ -35,7 +35,8 @@ def fit(
     factor: str | type[Factor] = "flow",
     components: int | Literal["auto"] = 1,
     discrete: Discrete = None,
-    discrete_factor: Literal["auto", "table", "logistic"] = "auto",
+    domains: DomainsArgument = None,
+    discrete_factor: Literal["auto", "table", "logistic", "neural"] = "auto",
     structure: Any = None,
     constraints: Constraints | None = None,
     penalty: Penalty = "auto",
@@ -63,6 +64,7 @@ def fit(
             logistic factors on discrete rows where tables would be too large, unless `smoothing` is given.
         discrete: The columns that hold codes 0..K-1, or a mapping from each to its K. By default,
             every column of integer or bool data, and float columns of repeated whole numbers from 0 to 20.
+        domains: A `Domain` for every column, or a mapping from some columns to theirs: bounds, a grid, point masses.
         structure: A `Structure`, `(parent, child)` pairs or a networkx graph, to use as it is.
         constraints: Limits on the learned structure.
         penalty: `"auto"` keeps an edge if it is expected to gain on new rows, allowing for how many pairs were
@@ -86,7 +88,7 @@ def fit(
     """
     spec = _checked(locals())
     processes = ProcessGroup.of(distributed, device)
-    model = fit_rows(spec, *read_rows(x, discrete, weights, context, validation, device, processes))
+    model = fit_rows(spec, *read_rows(x, discrete, weights, context, validation, device, processes, domains))
     if processes.size > 1:
         state = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
         model = rebuild(*processes.first((model.description(), state)), spec.family).to(model.loc.device)
@@ -105,7 +107,8 @@ def learn_structure(
     factor: str | type[Factor] = "flow",
     components: int | Literal["auto"] = 1,
     discrete: Discrete = None,
-    discrete_factor: Literal["auto", "table", "logistic"] = "auto",
+    domains: DomainsArgument = None,
+    discrete_factor: Literal["auto", "table", "logistic", "neural"] = "auto",
     constraints: Constraints | None = None,
     penalty: Penalty = "auto",
     smoothing: float | None = None,
@@ -118,7 +121,7 @@ def learn_structure(
 ) -> Structure:
     """The structure that `fit` would learn with the same options. It fits factors only where they decide that."""
     spec = _checked(locals())
-    rows, held_out = read_rows(x, discrete, weights, context, validation, device)
+    rows, held_out = read_rows(x, discrete, weights, context, validation, device, domains=domains)
     with _job(spec, rows) as (spec, rows):
         return as_structure(select(spec, rows, held_out).spec.structure)
 
@@ -142,6 +145,7 @@ def trade_off(
     *,
     factor: str | type[Factor] = "flow",
     discrete: Discrete = None,
+    domains: DomainsArgument = None,
     constraints: Constraints | None = None,
     penalty: Penalty = "auto",
     smoothing: float | None = None,
@@ -158,7 +162,7 @@ def trade_off(
     """
     spec = Spec.checked(factor, training, seed, constraints=constraints, penalty=penalty, smoothing=smoothing)
     limits = sorted({whole_number(limit, "max_parents") for limit in max_parents})
-    rows, held_out = read_rows(x, discrete, weights, context, validation, device)
+    rows, held_out = read_rows(x, discrete, weights, context, validation, device, domains=domains)
     if held_out is None and rows.count < 2:
         raise ValueError("there are too few rows to hold some out; pass validation=")
     least = 0 if constraints is None else constraints.smallest(rows.schema, max(limits, default=0)).max_parents
@@ -211,7 +215,7 @@ def train(
     spec = Spec.checked(model.family, training, seed, **options)
     if (shape := getattr(x, "shape", ())) and len(shape) == 2 and shape[1] != len(model.structure):
         raise ValueError(f"this model has {len(model.structure)} variables, but the data has {shape[1]}")
-    rows, held_out = read_rows(x, model.discrete, weights, context, validation, model.loc.device)
+    rows, held_out = read_rows(x, model.discrete, weights, context, validation, model.loc.device, domains=model.domains)
     if (width := 0 if rows.context is None else rows.context.shape[1]) != model.context_size:
         raise ValueError(f"this model needs a context of {model.context_size} values for each row, and got {width}")
     with _job(spec, replace(rows, dtype=model.loc.dtype).standing_for(rows.whole)) as (spec, rows):

@@ -11,6 +11,7 @@ from ..factors.gaussian import LinearGaussian
 from ..information.counts import Indicators
 from ..information.penalties import Penalty
 from ..randomness import generator, normal
+from ..schema import Schema
 from ..structure import Structure
 from ..tensors import index
 from .em import Estimate, drawn_rounds, em, started
@@ -71,6 +72,7 @@ def _clustered(spec: Spec, rows: Rows, tries: int) -> Rows:
     )
     pilot = pilot.untrained
     tamed, restore = (rows, None) if spec.family is LinearGaussian or not len(rows.schema.continuous) else _tamed(rows)
+    tamed = replace(tamed, schema=Schema(rows.schema.levels)) if rows.schema.domains else tamed
     sample, found = tamed.sample(max(1024, min(_PILOT_ROWS, _PILOT_CELLS // len(rows.schema)))), []
     points, edgeless = _embedded(sample), replace(pilot, structure=Structure([()] * len(rows.schema)))
 
@@ -89,9 +91,13 @@ def _clustered(spec: Spec, rows: Rows, tries: int) -> Rows:
     if len(found) > 1:
         estimate = max(found, key=lambda each: mean_log_likelihood(each.fitted, scored_part(sample)))
     labelled = draw(estimate.fitted, tamed, estimate.completed if sample is tamed else None)
-    if restore is None:
-        return labelled
-    return replace(labelled, values=restore(labelled.values) if rows.has_missing else rows.values)
+    values = rows.values if not rows.has_missing else labelled.values if restore is None else restore(labelled.values)
+    if rows.has_missing and len(recorded := rows.schema.recorded):
+        nearest = rows.schema.domains_of(recorded.tolist(), rows.device).nearest(values[:, recorded].T).T
+        values = values.index_copy(1, index(recorded, rows.device), nearest.to(values)).where(
+            rows.values.isnan(), values
+        )
+    return replace(labelled, values=values, schema=rows.schema)
 
 
 def _tamed(rows: Rows) -> tuple[Rows, Callable[[Tensor], Tensor]]:

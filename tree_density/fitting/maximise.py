@@ -120,7 +120,7 @@ def _blank_model(spec: Spec, rows: Rows, components: int) -> TreeDensity:
             discrete=rows.schema,
             context_size=0 if rows.context is None else rows.context.shape[1],
             components=components,
-            discrete_factor="logistic" if spec.discrete_factor == "logistic" else "table",
+            discrete_factor="table" if spec.discrete_factor == "auto" else spec.discrete_factor,
         )
     model.to(rows.device, rows.dtype)
     if len(continuous):
@@ -130,6 +130,8 @@ def _blank_model(spec: Spec, rows: Rows, components: int) -> TreeDensity:
     if rows.context is not None and (features := rows.sample(255).context) is not None:
         summary = Summary(rows.context)
         model.loc[size:], model.scale[size:] = robust_units(features.to(rows.dtype), summary.high - summary.low)
+    if rows.schema.domains:
+        model.set_units(model.loc, model.scale)
     return model
 
 
@@ -154,9 +156,10 @@ def _tasks(view: Factorisation, terms: list[Term], rows: Rows, spec: Spec) -> li
     steps = torch.cat([grid_steps(block) for block in observed.split(per_chunk(observed.shape[1], rows.device))])
     steps[rows.schema.discrete] = 0
     networks = [
-        (term.factor, term.parents[:, : term.slots])
+        (module, term.parents[:, : term.slots])
         for term in terms
-        if term.slots and isinstance(term.factor, NetworkFactor)
+        for module in term.factor.modules()
+        if term.slots and isinstance(module, NetworkFactor)
     ]
     if networks and spec.present is None:  # they read their parents through marginal transforms
         dequantised = sample.values + steps[:, None] * (uniform(sample.values) - 0.5)
@@ -164,6 +167,7 @@ def _tasks(view: Factorisation, terms: list[Term], rows: Rows, spec: Spec) -> li
         transforms = [torch.cat(tensors) for tensors in zip(*curves, strict=True)]
         for factor, parents in networks:
             factor.parent_warp.assign(Curve(*(tensor[parents] for tensor in transforms)))
+    steps[rows.schema.recorded] = 0  # these are scored and read as they were recorded
     tasks = []
     for term in terms:
         width = 256 * (term.factor.cost + term.parents.shape[1] + view.layout.context_size)

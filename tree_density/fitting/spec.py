@@ -58,7 +58,7 @@ class Spec:
     """On the clock of `time.monotonic`."""
     max_parents: Any = 1
     components: Any = 1
-    discrete_factor: Literal["auto", "table", "logistic"] = "table"
+    discrete_factor: Literal["auto", "table", "logistic", "neural"] = "table"
     structure: Structure | None = None
     constraints: Constraints | None = None
     penalty: Penalty = "auto"
@@ -85,8 +85,10 @@ class Spec:
                 checked_components(value) if name == "components" else whole_number(value, name)
             elif value != "auto":
                 raise ValueError(f'{name} must be a whole number or "auto", not {value!r}')
-        if spec.discrete_factor not in ("auto", "table", "logistic"):
-            raise ValueError(f'discrete_factor must be "auto", "table" or "logistic", not {spec.discrete_factor!r}')
+        if spec.discrete_factor not in ("auto", "table", "logistic", "neural"):
+            raise ValueError(
+                f'discrete_factor must be "auto", "table", "logistic" or "neural", not {spec.discrete_factor!r}'
+            )
         if not (spec.smoothing is None or (isinstance(spec.smoothing, Real) and 0 <= spec.smoothing < math.inf)):
             raise ValueError(f"smoothing must be a number that is not negative, not {spec.smoothing!r}")
         if not isinstance(spec.constraints, Constraints | None):

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from dataclasses import asdict
 from typing import Any, Literal
 
 import torch
@@ -9,10 +10,12 @@ from torch import Tensor, nn
 
 from .. import io
 from ..distributions.tree import TreeDistribution
+from ..domain import Domain
 from ..evaluation.factorisation import Factorisation
 from ..factors.base import Factor
+from ..factors.recorded import Recorded
 from ..randomness import seeded
-from ..schema import Discrete, Schema
+from ..schema import Discrete, DomainsArgument, Schema
 from ..structure import Structure, as_structure
 from ..tensors import as_tensor, whole_number
 from .grouping import FAMILIES, continuous_family, deal
@@ -39,7 +42,9 @@ class TreeDensity(nn.Module):
         context_size: How many further values every factor is conditioned on.
         components: The size of a mixture. Its components share the structure and the factors.
         discrete_factor: For discrete nodes whose parents are all discrete: `"table"`, or `"logistic"`,
-            whose size grows only with the sum of their levels.
+            whose size grows only with the sum of their levels, or `"neural"`, a small network.
+        domains: A `Domain` for every variable, or a mapping from some variables to theirs.
+        width: The hidden units in each layer of a node's network.
 
     Example:
         >>> model = TreeDensity([(0, 1), (0, 2)], discrete={0: 3})
@@ -60,19 +65,20 @@ class TreeDensity(nn.Module):
         discrete: Discrete | Schema = None,
         context_size: int = 0,
         components: int = 1,
-        discrete_factor: Literal["table", "logistic"] = "table",
+        discrete_factor: Literal["table", "logistic", "neural"] = "table",
+        domains: DomainsArgument = None,
+        width: int = 32,
     ) -> None:
         super().__init__()
         structure = as_structure(structure)
         size, context_size = len(structure), whole_number(context_size, "context_size")
-        schema = discrete if isinstance(discrete, Schema) else Schema.declared(size, discrete)
+        schema = discrete if isinstance(discrete, Schema) else Schema.declared(size, discrete).with_domains(domains)
         self.family = continuous_family(factor)
-        if discrete_factor not in ("table", "logistic"):
-            raise ValueError(f'discrete_factor must be "table" or "logistic", not {discrete_factor!r}')
+        if discrete_factor not in ("table", "logistic", "neural"):
+            raise ValueError(f'discrete_factor must be "table", "logistic" or "neural", not {discrete_factor!r}')
         self.discrete_factor, components = discrete_factor, checked_components(components)
-        self.layout, groups = deal(
-            structure, schema, context_size, self.family, components, discrete_factor == "logistic"
-        )
+        self.width = whole_number(width, "width", least=1)
+        self.layout, groups = deal(structure, schema, context_size, self.family, components, discrete_factor, width)
         self.mixing = nn.Parameter(torch.zeros(components)) if components > 1 else None
         self.history: list[tuple[int, float]] = []
         self.groups = nn.ModuleList(groups)
@@ -83,6 +89,7 @@ class TreeDensity(nn.Module):
         digest = hashlib.sha256()
         for array in schema.array, *self.layout.groups, *self.layout.parents:
             digest.update(array.astype("<i8").tobytes())
+        digest.update(repr(schema.domains).encode() * bool(schema.domains))
         self.register_buffer("fingerprint", torch.tensor(list(digest.digest()), dtype=torch.uint8))
         self._register_load_state_dict_pre_hook(TreeDensity._check_fingerprint, with_module=True)
 
@@ -94,6 +101,21 @@ class TreeDensity(nn.Module):
     def discrete(self) -> dict[int, int]:
         """The number of levels of each discrete variable."""
         return {node: count for node, count in enumerate(self.layout.schema.levels) if count}
+
+    @property
+    def domains(self) -> dict[int, Domain]:
+        """Of each variable that has one."""
+        return {node: domain for node, domain in enumerate(self.layout.schema.domains) if domain}
+
+    @torch.no_grad()
+    def set_units(self, loc: Tensor, scale: Tensor) -> None:
+        """Factors see (x - loc) / scale, for the variables and then the context."""
+        self.loc.copy_(loc)
+        self.scale.copy_(scale)
+        for term, nodes in zip(self.factorisation().terms, self.layout.groups, strict=True):
+            if isinstance(term.factor, Recorded):
+                domains = self.layout.schema.domains_of(nodes.tolist(), loc.device)
+                term.factor.set_domains(domains.standardised(self.loc[term.nodes], self.scale[term.nodes]))
 
     @property
     def context_size(self) -> int:
@@ -125,7 +147,7 @@ class TreeDensity(nn.Module):
         return distribution
 
     def __repr__(self) -> str:
-        factors = sorted({type(term.factor).__name__ for term in self.factorisation().terms})
+        factors = sorted({type(getattr(group.factor, "base", group.factor)).__name__ for group in self.groups})
         context = f", context_size={self.context_size}" if self.context_size else ""
         mixture = f", components={self.components}" if self.components > 1 else ""
         return f"TreeDensity({self.structure}, factors: {', '.join(factors)}{context}{mixture})"
@@ -134,7 +156,7 @@ class TreeDensity(nn.Module):
         saved = state.get(prefix + "fingerprint")
         if saved is not None and not self.fingerprint.is_meta and saved.tolist() != self.fingerprint.tolist():
             raise ValueError(
-                "the state_dict is from a model with another structure or other discrete variables; "
+                "the state_dict is from a model with another structure, other discrete variables or other domains; "
                 "build this model from that one's structure, or use save() and td.load()"
             )
 
@@ -150,6 +172,8 @@ class TreeDensity(nn.Module):
             "factor": names.get(self.family, f"custom:{self.family.__qualname__}"),
             "components": self.components,
             "discrete_factor": self.discrete_factor,
+            "domains": [[node, asdict(domain)] for node, domain in self.domains.items()],
+            "width": self.width,
             "groups": [nodes.tolist() for nodes in self.layout.groups],
             "history": self.history,
         }
@@ -169,6 +193,8 @@ def rebuild(description: dict[str, Any], tensors: dict[str, Tensor], factor: typ
             context_size=description["context_size"],
             components=description["components"],
             discrete_factor=description["discrete_factor"],
+            domains={node: Domain(**fields) for node, fields in description["domains"]},
+            width=description["width"],
         )
     model.to(tensors["loc"].dtype).load_state_dict(tensors)
     model.history = [(step, gain) for step, gain in description["history"]]

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..domain import Domain
 from ..evaluation.factorisation import Term
 from ..evaluation.layout import Layout
 from ..factors.base import Factor, Shape
@@ -13,6 +14,7 @@ from ..factors.flow import Flow
 from ..factors.gaussian import LinearGaussian
 from ..factors.logistic import Logistic
 from ..factors.neural import NeuralGaussian
+from ..factors.recorded import Recorded
 from ..factors.softmax import Softmax
 from ..factors.table import Table
 from ..schema import MAX_CELLS, Schema
@@ -59,19 +61,20 @@ def deal(
     context_size: int,
     family: type[Factor],
     components: int = 1,
-    is_logistic: bool = False,
+    discrete_factor: str = "table",
+    width: int = 32,
 ) -> tuple[Layout, list[Group]]:
     """Group the nodes so that there are few factors, and yet little padding in each."""
-    size, levels = len(structure), schema.array
+    size, levels, is_logistic = len(structure), schema.array.copy(), discrete_factor == "logistic"
+    levels[schema.recorded] = 0  # factors read an ordered variable as a number
     child = np.repeat(np.arange(size), list(map(len, structure.parents)))
     parent = np.fromiter(itertools.chain.from_iterable(structure.parents), np.int64, len(child))
     is_code = levels[parent] > 0
     log_rows = np.bincount(child, np.log2(levels[parent].clip(min=1)), size) + np.log2(components)
     log_levels = np.log2(levels.clip(min=1))
     is_discrete = (levels > 0) & (np.bincount(child, ~is_code, size) == 0)  # and so are its parents
-    is_table = (
-        is_discrete & (log_rows + log_levels <= np.log2(MAX_CELLS) + 1e-9) & (not context_size and not is_logistic)
-    )
+    is_table = is_discrete & (log_rows + log_levels <= np.log2(MAX_CELLS) + 1e-9)
+    is_table &= not context_size and discrete_factor == "table"
     log_inputs = np.log2(np.bincount(child, levels[parent].clip(min=1), size).clip(min=1))
 
     # Sizes share a group if they round up to the same power of 8.
@@ -79,6 +82,7 @@ def deal(
     buckets = np.ceil(log_sizes / 3 - 1e-9).clip(min=1).astype(np.int64)
     kind = np.where(is_table, 0, np.where(levels > 0, np.where(is_discrete & is_logistic, 3, 1), 2))
     key = (kind * 100 + buckets[0]) * 100 + buckets[1]
+    key[schema.recorded] += 10**5 * np.array([_kind(domain) for domain in schema.domains if domain], np.int64)
     order = np.lexsort((structure.depths, key))
     groups = np.split(order, np.flatnonzero(np.diff(key[order])) + 1)
 
@@ -95,11 +99,20 @@ def deal(
             parent_levels=torch.tensor(parent_levels),
             levels=torch.tensor(levels[nodes]),
             components=components,
+            width=width,
         )
         tables.append(np.hstack([continuous, discrete]))
-        factor = (Table, Softmax, family, Logistic)[kind[nodes[0]]](shape)
+        domains = [domain for node in nodes.tolist() if schema.domains and (domain := schema.domains[node])]
+        factor = (
+            Recorded(shape, family, domains) if domains else (Table, Softmax, family, Logistic)[kind[nodes[0]]](shape)
+        )
         modules.append(Group(factor, nodes, tables[-1], continuous.shape[1], components > 1))
     return Layout(structure, schema, context_size, groups, tables, components), modules
+
+
+def _kind(domain: Domain) -> int:
+    """From 1. Nodes share a `Recorded` factor if they agree in having a grid, and have about as many atoms."""
+    return 1 + (domain.step is not None) + 2 * -(-len(domain.point_masses).bit_length() // 3)
 
 
 def _slots(nodes: np.ndarray, child: np.ndarray, parent: np.ndarray, size: int) -> np.ndarray:
