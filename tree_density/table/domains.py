@@ -1,0 +1,108 @@
+"""Reading a `Domain` from a column of numbers: its grid, its point masses and its bounds."""
+
+import math
+
+import numpy as np
+
+from ..domain import Domain
+
+MOST_ATOMS = 40
+_SAMPLE_ROWS = 50_000
+_HEAPING = 1.5  # an atom is at least this many times as frequent as the values beside it
+_RAREST_ATOM = 0.001  # as a share of the rows that do not hold the commonest value
+_STRAY_SHARE = 0.001  # so few rows off a grid do not hide it
+_END_SHARE, _END_ROWS = 0.03, 10  # the outermost rows, which show whether the values crowd against an end
+_TIED_END = 5, 20  # the least and the most rows that must hold the very end, for it to be a bound
+_SIGN_REACH = 3  # in ranges of the values. Farther from them, a bound at 0 would change nothing.
+
+
+def infer_domain(values: np.ndarray, precision: float = 2.0**-52, has_natural_zero: bool = True) -> Domain:
+    """The domain that the values show.
+
+    Args:
+        values: Float64, with NaN for a missing cell.
+        precision: The relative precision to which they were stored.
+        has_natural_zero: Whether their sign means anything, which a date's does not.
+    """
+    values = values[~np.isnan(values)]
+    if len(values) > _SAMPLE_ROWS:
+        values = np.append(np.random.default_rng(0).choice(values, _SAMPLE_ROWS, False), [values.min(), values.max()])
+    points, counts = np.unique(values, return_counts=True)
+    rarest = np.argsort(counts, kind="stable")
+    common = np.sort(rarest[counts[rarest].cumsum() > _STRAY_SHARE * len(values)])
+    step, decimals = _grid(points[common], precision)
+    if step:
+        cells = np.rint((points - points[common[0]]) / step)
+        cells, places = np.unique(cells, return_inverse=True)
+        points = (points[common[0]].round(decimals) + cells * step).round(decimals)
+        counts = np.bincount(places, counts).astype(np.int64)
+    if len(points) < 2:
+        return Domain(step=step or None, origin=points[0] if step else None, is_inferred=True)
+    counts = counts / _repeats(points, counts, step)
+    is_atom = _atoms(points, counts, step)
+    low = _lower_bound(points, counts, is_atom[0], step, has_natural_zero)
+    high = -_lower_bound(-points[::-1], counts[::-1], is_atom[-1], step, has_natural_zero)
+    origin = None
+    if step:
+        offset = round(points[0] * 10**decimals) % round(step * 10**decimals) / 10**decimals
+        low, high, origin = round(float(low), decimals), round(float(high), decimals), offset or None
+    return Domain(low + 0.0, high + 0.0, step or None, points[is_atom] + 0.0, origin=origin, is_inferred=True)
+
+
+def _grid(points: np.ndarray, precision: float) -> tuple[float, int]:
+    """The widest step that all the values keep to, or else 0, and its decimals."""
+    for decimals in range(13):
+        scaled = points * 10.0**decimals
+        largest = np.abs(scaled).max(initial=0)
+        if (decimals and largest * precision > 0.05) or not 0 < largest < 2**53:
+            break
+        if (np.abs(scaled - (whole := np.rint(scaled))) <= 2 * precision * np.abs(scaled)).all():
+            # A few values can share a divisor by chance.
+            divisor = int(np.gcd.reduce((whole - whole[0]).astype(np.int64))) if len(points) > 6 else 1
+            return max(1, divisor) / 10**decimals, decimals
+    return 0.0, 0
+
+
+def _repeats(points: np.ndarray, counts: np.ndarray, step: float) -> float:
+    """How often a value occurs merely because rows repeat. Where values lie apart, the rarest ones show it."""
+    is_sparse = (np.diff(points) > 1.5 * step).mean() > 0.5
+    return float(np.quantile(counts, 0.1, method="lower") if is_sparse else np.gcd.reduce(counts))
+
+
+def _atoms(points: np.ndarray, counts: np.ndarray, step: float) -> np.ndarray:
+    """Whether each value recurs far more often than those near it, by a Poisson likelihood ratio."""
+    expected = _HEAPING * (0.5 + (_counts_nearby(points, counts, step) if step else 0))
+    evidence = np.where(counts > expected, counts * np.log(counts / expected) - counts + expected, 0)
+    is_atom = (evidence > math.log(len(points)) + 2) & (counts >= _RAREST_ATOM * (counts.sum() - counts.max()))
+    is_atom[np.argsort(-evidence * is_atom, kind="stable")[MOST_ATOMS:]] = False
+    return is_atom
+
+
+def _counts_nearby(points: np.ndarray, counts: np.ndarray, step: float) -> np.ndarray:
+    """The count that a smooth distribution would give each value, going by four cells of the grid on either side."""
+    cells = np.rint((points - points[0]) / step)
+    wanted = cells[:, None] + np.array([-4, -3, -2, -1, 1, 2, 3, 4])
+    places = np.searchsorted(cells, wanted).clip(max=len(cells) - 1)
+    near = counts[places] * (cells[places] == wanted)
+    level = np.maximum(near[:, 3:5].mean(1), np.median(near, 1))
+    for end, (beside, beyond) in (0, near[0, [4, 5]]), (-1, near[-1, [3, 2]]):
+        level[end] = beside * max(1, beside / (beyond + 1))  # the slope carries on to an end
+    return level
+
+
+def _lower_bound(points: np.ndarray, counts: np.ndarray, is_atom: bool, step: float, has_natural_zero: bool) -> float:
+    """An end that the values crowd against, or else a sign that none crosses, or else -inf."""
+    least, rows, ranks = points[0], counts.sum(), counts.cumsum()
+    if is_atom or counts[0] >= np.clip(_END_SHARE * rows, *_TIED_END):
+        return least
+    room = math.inf
+    if rows >= 10 * _END_ROWS:
+        outer = max(_END_ROWS, _END_SHARE * rows)
+        inner, lower, upper = points[np.searchsorted(ranks, [outer, rows / 4, 3 * rows / 4])]
+        spacing = (inner - least) / outer
+        if spacing <= 4 * (upper - lower) / rows:  # at least half as dense as in the middle
+            room = 3 * spacing  # the true end is a few spacings farther out
+    if has_natural_zero and 0 <= least <= _SIGN_REACH * (points[-1] - least):
+        # The end cell of a grid takes the whole tail, so it must not be a 0 that never occurs.
+        room = min(room, max(0, least - step / 100))
+    return least - (room // step * step if step and room < math.inf else room)
