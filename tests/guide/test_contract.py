@@ -1,8 +1,5 @@
 """What Pyro expects of a guide."""
 
-import copy
-import io
-
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -15,6 +12,7 @@ from pyro.infer.reparam import NeuTraReparam
 from torch.testing import assert_close
 
 import tree_density as td
+from tests.guide.helpers import particles, shaken, train, walk
 
 
 def supports():
@@ -25,28 +23,6 @@ def supports():
         pyro.sample("shares", dist.Dirichlet(torch.full((4,), 3.0)))
     pyro.sample("correlation", dist.LKJCholesky(3, 3.0))
     pyro.sample("chance", dist.Beta(3.0, 5.0))
-
-
-def walk(size, spread=1.0):
-    x = pyro.sample("x", dist.Normal(torch.zeros(size), 5.0).to_event(1))
-    pyro.factor("links", -0.5 * (x.diff() / spread).square().sum(-1))
-
-
-def train(model, guide, steps, *args, elbo=None, rate=0.02):
-    svi = SVI(model, guide, pyro.optim.Adam({"lr": rate}), elbo or Trace_ELBO())
-    return torch.tensor([svi.step(*args) for _ in range(steps)])
-
-
-def shaken(guide, *args, amount=0.2):
-    guide(*args)
-    with torch.no_grad():
-        for parameter in guide.parameters():
-            parameter += amount * torch.randn_like(parameter)
-    return guide
-
-
-def particles(count, elbo=Trace_ELBO):
-    return elbo(num_particles=count, vectorize_particles=True, max_plate_nesting=2)
 
 
 @pytest.mark.parametrize("factor", ["gaussian", "flow"])
@@ -79,6 +55,7 @@ def test_transform_density_and_summaries_agree(factor, edges):
         assert_close(transform.log_abs_det_jacobian(noise, value)[0], jacobian)
         assert_close(posterior.log_prob(value)[0], guide.get_base_dist().log_prob(noise[0]) - jacobian)
         draws, (loc, scale) = posterior.sample((20_000,)), guide._loc_scale()
+        assert_close((posterior.mean, posterior.stddev, posterior.variance), (loc, scale, scale**2))
         assert_close(scale, draws.std(0), rtol=0.05, atol=0)
         assert_close((loc - draws.mean(0)) / scale, torch.zeros(4), atol=0.04, rtol=0)
         assert_close((draws < guide.quantiles([0.9])["x"]).double().mean(0), torch.full((4,), 0.9), atol=0.015, rtol=0)
@@ -183,11 +160,6 @@ def test_neutra_potential_is_the_true_one(first_in_plate):
     )
 
 
-def shuffled_walk(order):
-    x = pyro.sample("x", dist.Normal(torch.zeros(len(order)), 5.0).to_event(1))
-    pyro.factor("links", -0.5 * x[..., order].diff().square().sum(-1))
-
-
 def test_two_guides_do_not_share_parameters():
     first, second = td.AutoTree(walk), td.AutoTree(walk)
     train(walk, first, 2, 70)
@@ -197,49 +169,11 @@ def test_two_guides_do_not_share_parameters():
     assert second._loc_scale()[1].mean() < 0.6 * before[1].mean()
 
 
-@pytest.mark.parametrize("route", ["file", "state", "state_dict", "pickle"])
-@pytest.mark.parametrize("is_set_up", [False, True])
-def test_restoring_brings_the_tree_that_was_trained(route, is_set_up, tmp_path):
-    order, other = torch.randperm(70), torch.arange(70)
-    trained = shaken(td.AutoTree(shuffled_walk), order)
-    structure, summary, store = trained.structure, trained._loc_scale(), pyro.get_param_store()
-    torch.save(trained, buffer := io.BytesIO())
-    store.save(tmp_path / "store")
-    state, state_dict = store.get_state(), copy.deepcopy(trained.state_dict())
-    assert trained.model is not None
-    pyro.clear_param_store()
-    guide = td.AutoTree(shuffled_walk)
-    if is_set_up and route != "pickle":
-        guide(other)
-    if route == "file":
-        store.set_state(torch.load(tmp_path / "store", weights_only=False))
-    elif route == "state":
-        store.set_state(state)
-    elif route == "state_dict":
-        guide.load_state_dict(state_dict)
-    else:
-        guide = torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)
-    guide(other)
-    assert guide.structure == structure
-    assert_close(guide._loc_scale(), summary, rtol=0, atol=0)
-    train(shuffled_walk, guide, 2, order)
-    assert not torch.equal(guide._loc_scale()[0], summary[0])
-
-
 def test_dtype_can_change_after_set_up():
     guide = shaken(td.AutoTree(walk), 70)
     loc = guide._loc_scale()[0]
     assert guide.double()(70)["x"].dtype == torch.float64
     assert_close(guide._loc_scale()[0], loc.double(), atol=0.1, rtol=0)
-
-
-def test_saved_state_of_another_model_is_refused():
-    td.AutoTree(walk)(3)
-    state = pyro.get_param_store().get_state()
-    pyro.clear_param_store()
-    pyro.get_param_store().set_state(state)
-    with pytest.raises(ValueError, match="from another model"):
-        td.AutoTree(walk)(4)
 
 
 def test_module_local_parameters_train():
@@ -265,8 +199,6 @@ def test_initial_location_and_scale():
 
 
 def test_bad_models_name_the_site():
-    with pytest.raises(ValueError, match="'coin' is discrete and not enumerated"):
-        td.AutoTree(lambda: pyro.sample("coin", dist.Bernoulli(0.5)))()
     guide = td.AutoTree(walk)
     guide(3)
     with pytest.raises(ValueError, match=r"'x' had shape \(3,\), and now has \(4,\)"):

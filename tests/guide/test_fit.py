@@ -11,28 +11,14 @@ from pyro.infer import SVI, Trace_ELBO
 from torch.testing import assert_close
 
 import tree_density as td
+from tests.guide.helpers import from_energy, gaussian
 from tests.helpers import chain, undirected
-
-
-def from_energy(size, energy):
-    def model():
-        z = pyro.sample("z", dist.Normal(torch.zeros(size), 1.0).to_event(1).mask(False))
-        pyro.factor("energy", -energy(z))
-
-    return model
 
 
 def divergence(guide, energy, log_normaliser, draws=2000):
     posterior = guide.get_posterior()
     z = posterior.rsample((draws,))
     return (posterior.log_prob(z) + energy(z)).mean().item() + log_normaliser
-
-
-def gaussian(precision, mean):
-    def energy(z):
-        return 0.5 * (((z - mean) @ precision) * (z - mean)).sum(-1)
-
-    return energy, 0.5 * (len(mean) * math.log(2 * math.pi) - precision.double().logdet().item())
 
 
 def train(model, guide, steps, rate=0.03):
@@ -67,6 +53,40 @@ def test_chain_and_hubs_are_found_and_exact(size):
     links = {edge for edge in undirected(guide.structure) if edge[0] > 1}
     assert links == {tuple(sorted(pair)) for pair in order.unfold(0, 2, 1).tolist()}
     assert divergence(guide, energy, size / 2 * math.log(2 * math.pi), 20) == pytest.approx(0, abs=0.1)
+
+
+def test_more_parents_bring_a_lattice_closer():
+    laplacian = torch.tensor(nx.laplacian_matrix(nx.grid_2d_graph(10, 10)).toarray())
+    energy, log_normaliser = gaussian(precision := laplacian + 0.1 * torch.eye(100), torch.randn(100))
+    gaps = {}
+    for limit in 0, 1, 8, "auto":
+        guide = td.AutoTree(from_energy(100, energy), max_parents=limit)
+        guide()
+        assert limit == "auto" or max(map(len, guide.structure.parents)) == limit
+        gaps[limit] = divergence(guide, energy, log_normaliser)
+    assert gaps[0] == pytest.approx((precision.diag().log().sum() - precision.logdet()).item() / 2, abs=0.5)
+    assert gaps[1] < 0.8 * gaps[0] and gaps[8] < 0.3 and abs(gaps["auto"]) < 0.1
+
+
+@pytest.mark.parametrize("limit", [-1, 1.5, True, "all", None])
+def test_a_bad_limit_on_parents_is_refused(limit):
+    with pytest.raises((TypeError, ValueError), match="max_parents must be"):
+        td.AutoTree(from_energy(1, torch.square), max_parents=limit)
+
+
+def test_a_large_given_structure_has_several_parents():
+    size = 4200
+    node = torch.arange(size)
+    first, second = (node - 1).clamp(min=0) // 2, ((node - 1) // 2 - 1).clamp(min=0) // 2  # parent and grandparent
+
+    def energy(z):
+        return 0.5 * (z - 0.6 * z[..., first] * (node > 0) + 0.3 * z[..., second] * (node > 2)).square().sum(-1)
+
+    edges = torch.cat([torch.stack([first, node], 1)[1:], torch.stack([second, node], 1)[3:]]).tolist()
+    guide = td.AutoTree(from_energy(size, energy), structure=edges)
+    guide()
+    assert set(guide.structure.edges) == set(map(tuple, edges))
+    assert divergence(guide, energy, size / 2 * math.log(2 * math.pi), 100) == pytest.approx(0, abs=0.2)
 
 
 def test_dense_posterior_beats_mean_field():

@@ -64,6 +64,8 @@ class AutoTree(StatefulGuide):
         if not isinstance(init_scale, int | float) or not 0 < init_scale < math.inf:
             raise ValueError(f"init_scale must be a positive number, not {init_scale!r}")
         family, rounds = continuous_family(factor), whole_number(setup_rounds, "setup_rounds")
+        if isinstance(max_parents, str) and max_parents != "auto":
+            raise ValueError(f'max_parents must be "auto" or a whole number, not {max_parents!r}')
         limit = max_parents if max_parents == "auto" else whole_number(max_parents, "max_parents")
         options = Options(model, structure, limit, init_loc_fn, float(init_scale), rounds)
         super().__init__(options, None if family is LinearGaussian else family, create_plates)

@@ -193,7 +193,7 @@ class Frame:
         shift, log_scale = _linear(self.node_units.weights(parameters["local_weights"][:, :, chosen]), centred)
         scales = start.local_scales[chosen]
         mean = start.local_loc[chosen] + hubs @ start.local_effects[:, chosen] + scales * shift
-        return mean, scales * log_scale.exp()
+        return mean, (scales * log_scale.exp()).expand_as(mean)
 
     def _whitened_hubs(self, parameters: Tensors, value: Tensor) -> tuple[Tensor, Tensor]:
         """From the start, and from where they have moved to. The second stay small however far that is."""

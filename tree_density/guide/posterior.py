@@ -64,7 +64,7 @@ class Posterior(Copyable, dist.TorchDistribution):
     def fixed_draws(self) -> Tensor:
         """(draws, size), antithetic and always from the same noise, so that summaries repeat."""
         frame, like = self.frame, self.frame.start.loc
-        cost = frame.size * (1 if frame.factor is None else 16) + len(frame.start.local_loc)
+        cost = frame.size * (1 if frame.factor is None else 16) + len(frame.start.local_loc) or 1
         pairs = min(16_384, max(128, 4_000_000 // cost))
         with seeded(0):
             noise = normal(like, pairs, frame.size)

@@ -1,7 +1,7 @@
 """From a Pyro model to the start of its guide."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ from .frame import Tensors
 from .gaussian import Gaussian
 from .newton import Objective
 from .potential import Energy, Potential, unblocked
-from .sites import Site, described, flatten, is_enumerated, subsampled_plates
+from .sites import Site, described, flatten, is_enumerated, not_always_sampled, subsampled_plates
 from .stages import Stages
 
 
@@ -47,8 +47,16 @@ def hidden_sites(trace: Any, sites: list[Site]) -> list[Any]:
     return [node for name, node in nodes if not (name in names or site_is_subsample(node) or is_enumerated(node))]
 
 
-def set_up(options: Options, args: tuple, kwargs: dict, sites: list[Site], values: Tensors) -> Tensors:
-    """The buffers of a `Start` for `sites`, which begin at `values`. The model may have further latents."""
+def set_up(
+    options: Options, args: tuple, kwargs: dict, sites: list[Site], values: Tensors, subsampled: Collection[str]
+) -> Tensors:
+    """The buffers of a `Start` for `sites`, which begin at `values`. The model may have further latents.
+
+    `subsampled` names the plates that `create_plates` subsamples.
+    """
+    if not any(site.shape.numel() for site in sites):  # such a guide only makes plates
+        none = torch.zeros(0)
+        return _buffers(Gaussian.independent(none, none), []) | {"sites": described(sites, none.device)}
     model = functools.partial(unblocked(options.model), *args, **kwargs)
     ordered = sorted(sites, key=lambda site: site.is_local)
     joint, loc = [site for site in sites if not site.is_local], flatten(ordered, values)
@@ -59,10 +67,11 @@ def set_up(options: Options, args: tuple, kwargs: dict, sites: list[Site], value
             prototype = poutine.trace(initialised(model, options.init_loc_fn)).get_trace()
         for site in sites:
             site.check(prototype.nodes.get(site.name))
+            _check_batches(site, prototype, subsampled)
         others = [node for node in hidden_sites(prototype, sites) if not node["fn"].support.is_discrete]
         potential = Potential(model, ordered + [Site.of(node) for node in others], prototype)
         point = flatten(potential.sites, potential.values | dict(values)).double()
-        _check_sites(potential, point, sites)
+        _check_sites(potential, point, sites, prototype if unblocked(options.model) is options.model else None)
         # Find out whether the model can be vectorised, and so how many points are affordable.
         potential(point[None], 0), potential(point.expand(2, -1), 0)
         is_cheap = potential.is_vectorised and not potential.is_random
@@ -88,14 +97,29 @@ def set_up(options: Options, args: tuple, kwargs: dict, sites: list[Site], value
     return buffers | {"sites": described(sites, loc.device)}
 
 
-def _check_sites(potential: Potential, point: Tensor, sites: list[Site]) -> None:
-    """At another point, the model must have the same sites, with the same shapes and supports."""
+def _check_batches(site: Site, prototype: Any, subsampled: Collection[str]) -> None:
+    """Left to itself, the guide would draw other rows than those whose data the model reads."""
+    for plate in subsampled_plates(prototype.nodes[site.name]):
+        if plate.name not in subsampled and prototype.nodes[plate.name]["fn"].subsample_size is None:
+            raise ValueError(
+                f"the site {site.name!r} is in the plate {plate.name!r}, whose rows the model picks with subsample=; "
+                "give the guide the same plate with create_plates"
+            )
+
+
+def _check_sites(potential: Potential, point: Tensor, sites: list[Site], whole: Any) -> None:
+    """At another point, the model must have the same sites, with the same shapes and supports.
+
+    `whole` is the model's first trace, or None if some of its sites are blocked, and so free to come and go.
+    """
     try:
-        nodes = potential.trace(point + 0.1 * normal(point))[0].nodes
+        trace = potential.trace(point + 0.1 * normal(point))[0]
     except torch.linalg.LinAlgError:
         return
+    if whole is not None and (new := [node for node in hidden_sites(trace, sites) if node["name"] not in whole]):
+        raise not_always_sampled(new[0]["name"])
     for site in sites:
-        site.check(node := nodes.get(site.name))
+        site.check(node := trace.nodes.get(site.name))
         origin = node["value"].new_zeros(site.shape)
         if not subsampled_plates(node) and not Site.of(node).transform(origin).allclose(site.transform(origin)):
             raise ValueError(

@@ -20,8 +20,8 @@ class Site(NamedTuple):
     value_shape: torch.Size
     """Constrained, with every plate whole."""
     event_dim: int
-    plates: tuple[str, ...]
-    is_local: bool
+    plates: tuple[str, ...] = ()  # with defaults, a pickle of version 0.2 gets as far as the error that explains it
+    is_local: bool = False
     """Whether it is in a subsampled plate."""
 
     @classmethod
@@ -31,14 +31,15 @@ class Site(NamedTuple):
         if support.is_discrete:
             raise ValueError(
                 f"the site {name!r} is discrete and not enumerated; mark it with "
-                'infer={"enumerate": "parallel"} and use TraceEnum_ELBO, or hide it with poutine.block'
+                'infer={"enumerate": "parallel"} and use TraceEnum_ELBO, or hide it with poutine.block '
+                "(see https://pyro.ai/examples/enumeration.html)"
             )
         try:
             transform = biject_to(support)
         except NotImplementedError:
             raise ValueError(
                 f"the site {name!r} has the support {support}, which no bijection maps to real numbers; "
-                "rewrite it with poutine.reparam, or hide it with poutine.block"
+                "rewrite it with poutine.reparam (ProjectedNormalReparam, on a sphere), or hide it with poutine.block"
             ) from None
         value_shape, event_dim = _whole_shape(site), site["fn"].event_dim
         plates = tuple(frame.name for frame in frames)
@@ -58,13 +59,17 @@ class Site(NamedTuple):
     def check(self, site: Any) -> None:
         """`site` is from another call of the model."""
         if site is None:
-            raise ValueError(f"the site {self.name!r} is not sampled in every call of the model, as AutoTree needs")
+            raise not_always_sampled(self.name)
         # Pyro's forecasters take the guide's draws as the first part of a longer time plate.
         if (shape := _whole_shape(site)) != self.value_shape and (torch.is_grad_enabled() or "time" not in self.plates):
             raise ValueError(
                 f"the site {self.name!r} had shape {tuple(self.value_shape)}, and now has {tuple(shape)}; "
                 "after guide.reset(), the next call sets the guide up for new shapes"
             )
+
+
+def not_always_sampled(name: str) -> ValueError:
+    return ValueError(f"the site {name!r} is not sampled in every call of the model, as AutoTree needs")
 
 
 def is_enumerated(site: Any) -> bool:

@@ -1,5 +1,6 @@
 """Where a guide's state comes from: set-up, the parameter store, a `state_dict` or a pickle."""
 
+import copy
 import itertools
 import warnings
 from collections.abc import Callable
@@ -45,6 +46,7 @@ class StatefulGuide(AutoContinuous):
         if self._options is None:
             raise RuntimeError("a pickled guide has no model to be set up for; make a new one")
         self._drop_parameters(keeping={})
+        store.discard_saved(self._pyro_name, self._carrier)
         self._carrier, self._frame, self.start, self.prototype_trace = store.new_carrier(), None, None, None
 
     def _prototype_hide_fn(self, msg: Any) -> bool:
@@ -68,14 +70,16 @@ class StatefulGuide(AutoContinuous):
         self._restore()
         AutoGuide._setup_prototype(self, *args, **kwargs)
         trace, saved = self.prototype_trace, None if self._frame is None else self._frame.start
-        nodes, plates = dict(trace.iter_stochastic_nodes()), self.create_plates and self.create_plates(*args, **kwargs)
-        plates = [plates] if isinstance(plates, pyro.plate) else plates or []
-        subsampled = [plate.name for plate in plates if plate.subsample_size != plate.size]
+        nodes = dict(trace.iter_stochastic_nodes())
         if saved is None:
+            create_plates = (self if self.master is None else self.master()).create_plates
+            plates = [] if create_plates is None else create_plates(*args, **kwargs)
+            plates = [plates] if isinstance(plates, pyro.plate) else plates
+            subsampled = [plate.name for plate in plates if plate.subsample_size != plate.size]
             self._hold([Site.of(site, subsampled) for site in nodes.values()])
             assert self._options is not None
             values = {name: site["value"] for name, site in nodes.items()}
-            self._install(set_up(self._options, args, kwargs, self._sites, values), None)
+            self._install(set_up(self._options, args, kwargs, self._sites, values, subsampled), None)
         else:  # sites that it was not trained for, such as observations left out to be predicted, are the model's
             self._hold(_saved_sites(saved, nodes, self._pyro_name))
         for name in set(trace.nodes) - {site.name for site in self._sites}:
@@ -84,8 +88,6 @@ class StatefulGuide(AutoContinuous):
         self._prototype_frames = {name: frame for name, frame in self._prototype_frames.items() if name in used}
 
     def _hold(self, sites: list[Site]) -> None:
-        if not sum(site.shape.numel() for site in sites):
-            raise ValueError("the model has no continuous latent variables for AutoTree to hold")
         self._sites, self._joint_sites, self._checked = sites, [site for site in sites if not site.is_local], set()
         self._unconstrained_shapes = {site.name: site.shape for site in self._joint_sites}
         self.latent_dim, self._local_places, end = sum(site.shape.numel() for site in self._joint_sites), {}, 0
@@ -171,8 +173,7 @@ class StatefulGuide(AutoContinuous):
             values = {key[:-14]: value.detach() for key, value in saved.items() if key.endswith("_unconstrained")}
         if buffers:
             self._install(buffers, values)
-            if not store.is_taken(other := store.other_carrier(self._pyro_name, self._carrier)) and other is not None:
-                store.remove(self._pyro_name, store.contents(self._pyro_name, other))
+            store.discard_saved(self._pyro_name, self._carrier)
             state_dict.update(self.state_dict(prefix=prefix))
         super()._load_from_state_dict(state_dict, prefix, *rest, **options)
 
@@ -192,9 +193,21 @@ class StatefulGuide(AutoContinuous):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "packed" in state["_buffers"]:
-            raise ValueError("this guide was pickled by tree_density 0.2; save its state_dict() there, and load that")
+            raise ValueError(
+                "this guide was pickled by tree_density 0.2 or earlier; "
+                "save its state_dict() under that version, and load that into a new guide"
+            )
         super().__setstate__(state)
         self._frame = None if self.start is None else Frame(self.start, self._family)
+        if self._options is not None:
+            self._model = (initialised(self._options.model, self._options.init_loc_fn),)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "StatefulGuide":
+        """Unlike a pickle, a copy shares the model, so it can be diagnosed and reset."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        state = copy.deepcopy(self.__getstate__() | {"_options": None}, memo)
+        twin.__setstate__(state | {"_options": self._options})
+        return twin
 
 
 def _saved_sites(start: Start, nodes: dict[str, Any], name: str) -> list[Site]:
@@ -217,8 +230,7 @@ def _saved_sites(start: Start, nodes: dict[str, Any], name: str) -> list[Site]:
 
 def _mismatch(name: str, cause: str) -> ValueError:
     return ValueError(
-        f"the saved state of {name} is from another model or factor: {cause}. "
-        "If it is not wanted, call guide.reset() or pyro.clear_param_store() and make a new guide"
+        f"the saved state of {name} is from another model or factor: {cause}. If it is not wanted, call guide.reset()"
     )
 
 

@@ -65,3 +65,10 @@ def remove(name: str, keys: Tensors | list[str]) -> None:
     for key in keys:
         if has(name, key):
             del pyro.get_param_store()[f"{name}.{key}"]
+
+
+def discard_saved(name: str, own: Any) -> None:
+    """Remove any state under `name` that is waiting to be restored, in today's form or that of version 0.2."""
+    remove(name, ["frame", "raw"])
+    if (other := other_carrier(name, own)) is not None and not is_taken(other):
+        remove(name, contents(name, other))
