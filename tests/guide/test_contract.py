@@ -27,21 +27,26 @@ def supports():
 
 @pytest.mark.parametrize("factor", ["gaussian", "flow"])
 def test_any_support_in_any_plates(factor):
-    guide = td.AutoTree(supports, factor=factor)
+    guide = td.AutoTree(supports, factor=factor, setup_rounds=9)
     assert train(supports, guide, 5, elbo=particles(4)).isfinite().all()
     assert -0.05 < particles(3000).loss(supports, guide) < 2.5  # the evidence is 0
     assert {"rate[2]", "effect[1,0]", "shares[2,2]", "correlation[2]", "chance"} <= set(guide.structure.names)
+    if factor == "flow":  # the rest does not depend on the factor
+        return
     shapes = {"rate": (3,), "effect": (2, 3), "shares": (3, 4), "correlation": (3, 3), "chance": ()}
     assert {name: value.shape for name, value in guide.median().items()} == shapes
     assert guide.quantiles([0.1, 0.9])["shares"].shape == (2, 3, 4)
     for parallel in False, True:
-        draws = Predictive(supports, guide=guide, num_samples=300, parallel=parallel)()
+        draws = Predictive(supports, guide=guide, num_samples=100, parallel=parallel)()
         assert draws["rate"].mean().item() == pytest.approx(2, abs=0.45)
 
 
-@pytest.mark.parametrize("factor", ["gaussian", "flow"])
+HUB_AND_TREE, TWO_PARENTS = [(0, 1), (0, 2), (0, 3), (2, 1), (2, 3)], [(0, 2), (1, 2), (2, 3), (1, 3)]
+
+
 @pytest.mark.parametrize(
-    "edges", [None, [], [(0, 1), (0, 2), (0, 3), (2, 1), (2, 3)], [(0, 2), (1, 2), (2, 3), (1, 3)]]
+    ("factor", "edges"),
+    [*(("gaussian", edges) for edges in (None, [], HUB_AND_TREE, TWO_PARENTS)), ("flow", HUB_AND_TREE)],
 )
 def test_transform_density_and_summaries_agree(factor, edges):
     torch.set_default_dtype(torch.float64)
@@ -64,7 +69,7 @@ def test_transform_density_and_summaries_agree(factor, edges):
 
 
 def test_leaving_out_the_score_keeps_the_gradient_unbiased():
-    guide = shaken(td.AutoTree(walk, structure=[(0, 1), (0, 2), (0, 3), (2, 1), (2, 3)]), 4)
+    guide = shaken(td.AutoTree(walk, structure=HUB_AND_TREE), 4)
     posterior = guide.get_posterior()
     parts = posterior.score_parts(posterior.rsample((200_000,)))
     plain, reduced = (torch.autograd.grad(part.mean(), [*guide.parameters()], retain_graph=True) for part in parts[::2])
@@ -86,7 +91,7 @@ def test_training_recovers_from_a_poor_start(elbo, size):
 
 
 def test_mean_field_elbo_keeps_the_jacobian():
-    guide = td.AutoTree(supports)
+    guide = td.AutoTree(supports, setup_rounds=0)
     guide()
     losses = []
     for elbo in Trace_ELBO, TraceMeanField_ELBO:

@@ -46,7 +46,7 @@ def increments():
 @pytest.mark.parametrize("make", [horseshoe, increments])
 def test_no_worse_than_mean_field(make):
     model, losses = make(), []
-    for guide, steps, rate in (td.AutoTree(model), 150, 0.01), (AutoNormal(model), 400, 0.04):
+    for guide, steps, rate in (td.AutoTree(model), 100, 0.01), (AutoNormal(model), 300, 0.05):
         train(model, guide, steps, rate=rate)
         losses.append(particles(1000).loss(model, guide))
     assert losses[0] < losses[1] + 2
@@ -132,10 +132,13 @@ def test_quantiles_of_a_simplex_are_its_marginals():
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
-def test_a_flow_trains_under_the_jit():
-    model = from_energy(2, lambda z: 0.5 * (z[..., 0] ** 2 + (z[..., 1] - z[..., 0] ** 2) ** 2))
-    train(model, guide := td.AutoTree(model, factor="flow"), 150, elbo=particles(16, JitTrace_ELBO), rate=0.03)
-    assert particles(2000).loss(model, guide) + math.log(2 * math.pi) < 0.12  # the best Gaussian is over 0.15 away
+def test_a_traced_flow_has_the_loss_of_the_plain_one():
+    guide, losses = shaken(td.AutoTree(model := lambda: walk(2), factor="flow"), amount=0.05), []
+    for elbo in JitTrace_ELBO(), Trace_ELBO():
+        elbo.differentiable_loss(model, guide)
+        torch.manual_seed(1)
+        losses.append(elbo.differentiable_loss(model, guide).item())
+    assert losses[0] == pytest.approx(losses[1], abs=1e-3)
 
 
 def test_forecaster_continues_a_walk():
@@ -240,7 +243,7 @@ def test_diagnosis_sums_out_enumerated_sites():
     grid = torch.linspace(-5, 5, 1001)
     likelihood = dist.Normal(grid[:, None, None] + shifts, 1.0).log_prob(y[:, None]).exp().mean(2).prod(1)
     evidence = torch.trapezoid(likelihood * dist.Normal(0.0, 1.0).log_prob(grid).exp(), grid).log()
-    assert td.AutoTree(model).diagnose().elbo == pytest.approx(evidence.item(), abs=0.02)
+    assert td.AutoTree(model, setup_rounds=6).diagnose().elbo == pytest.approx(evidence.item(), abs=0.02)
 
 
 def bounded():

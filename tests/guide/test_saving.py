@@ -35,6 +35,12 @@ def made(in_list):
     return guide
 
 
+def draw(guide, order):
+    torch.manual_seed(1)
+    with torch.no_grad():
+        return guide(order)
+
+
 def reloaded(anything):
     torch.save(anything, buffer := io.BytesIO())
     return torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)
@@ -52,7 +58,7 @@ def reload_store():
 def test_restoring_brings_the_tree_that_was_trained(route, is_set_up, in_list, tmp_path):
     order, other = torch.randperm(70), torch.arange(70)
     trained, store = shaken(made(in_list), order), pyro.get_param_store()
-    structure, summary = (trained[1] if in_list else trained).structure, trained.quantiles([0.2, 0.9])
+    structure, before = (trained[1] if in_list else trained).structure, draw(trained, order)
     store.save(tmp_path / "store")
     state, state_dict = store.get_state(), copy.deepcopy(trained.state_dict())
     pyro.clear_param_store()
@@ -67,9 +73,9 @@ def test_restoring_brings_the_tree_that_was_trained(route, is_set_up, in_list, t
         guide.load_state_dict(state_dict)
     guide(other)
     assert (guide[1] if in_list else guide).structure == structure
-    assert_close(guide.quantiles([0.2, 0.9]), summary, rtol=0, atol=0)
+    assert_close(draw(guide, order), before, rtol=0, atol=0)
     train(shuffled_walk, guide, 2, order)
-    assert not torch.equal(guide.quantiles([0.2, 0.9])["x"], summary["x"])
+    assert not torch.equal(draw(guide, order)["x"], before["x"])
     assert {id(leaf) for _, leaf in store.named_parameters()} == {id(leaf) for leaf in guide.parameters()}
 
 
@@ -79,13 +85,13 @@ def test_restoring_brings_the_tree_that_was_trained(route, is_set_up, in_list, t
 def test_a_copy_trains_apart_from_its_original(duplicate, clears, in_list):
     order = torch.randperm(70)
     original = shaken(made(in_list), order)
-    summary, guide = original.median(), duplicate(original)
+    before, guide = draw(original, order), duplicate(original)
     if clears:
         pyro.clear_param_store()
-    assert_close(guide.median(), summary, rtol=0, atol=0)
+    assert_close(draw(guide, order), before, rtol=0, atol=0)
     train(shuffled_walk, guide, 2, order)
-    assert not torch.equal(guide.median()["x"], summary["x"])
-    assert_close(original.median(), summary, rtol=0, atol=0)
+    assert not torch.equal(draw(guide, order)["x"], before["x"])
+    assert_close(draw(original, order), before, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, reloaded])
