@@ -219,6 +219,7 @@ class AutoTree(StatefulGuide):
                 4000 if potential.cells < 10_000 else 1000,
                 index(range(len(frame.start.local_loc)), like.device),
             )
+            potential(torch.cat([like, frame.start.local_loc])[None], 0)  # one point shows whether it can vectorise
             log_joint, log_guide = [], []
             for span in spans(count, per_chunk(potential.cells, like.device)):
                 z, log_q, _ = frame.draw(posterior.parameters, normal(like, span.stop - span.start, frame.size))
