@@ -145,6 +145,14 @@ class Domains(NamedTuple):
         low, high, origin, zero, atoms = ((at - loc) / scale for at in (*self[:2], origin, self.zero, self.atoms))
         return Domains(low, high, self.step / scale, origin, zero, atoms)
 
+    @property
+    def restricts(self) -> Tensor:
+        """(variables, 1): whether each is anything but the real line."""
+        return self.low.isfinite() | self.high.isfinite() | (self.step > 0) | self.atoms.isfinite().any(1, True)
+
+    def select(self, chosen: Tensor) -> "Domains":
+        return Domains(*(field[chosen] for field in self))
+
     def rounding(self, values: Tensor) -> Tensor:
         """How far float32 may have moved a value. On a grid, it is at least a small part of a step."""
         return torch.maximum(_ROUNDING * (values.abs() + self.zero.abs()), 1e-3 * self.step)

@@ -86,6 +86,14 @@ class Factorisation:
         return self.log_weights is None and all(type(term.factor) is LinearGaussian for term in self.terms)
 
     @property
+    def domains(self) -> Domains | None:
+        """Those of `Layout.number_domains` in standardised units, if there are any."""
+        if not self.layout.schema.domains:
+            return None
+        domains = Domains(*(field.to(self.loc.device) for field in self.layout.number_domains))
+        return domains.standardised(self.loc[: len(self)], self.scale[: len(self)])
+
+    @property
     def position(self) -> Tensor:
         """Each variable's place among the terms' nodes, laid end to end."""
         return torch.cat([term.nodes for term in self.terms]).argsort()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..domain import Domains
+from ..domain import Domain, Domains
 from ..inference.affine import AffineSweep
 from ..inference.contraction import Plan, plan_contraction
 from ..schema import Schema
@@ -55,6 +55,12 @@ class Layout:
     def domains(self) -> list[Domains]:
         """For each group, on the CPU."""
         return [self.schema.domains_of(nodes.tolist(), "cpu") for nodes in self.groups]
+
+    @cached_property
+    def number_domains(self) -> Domains:
+        """For each variable, on the CPU. A discrete one gets the real line, since queries sum over its codes."""
+        pairs = zip(self.schema.domains, self.schema.levels, strict=True)
+        return Domains.of([Domain() if levels or not domain else domain for domain, levels in pairs], "cpu")
 
     def slots_of(self, node: int) -> list[int]:
         group, place = self.homes

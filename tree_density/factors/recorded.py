@@ -91,6 +91,35 @@ class Recorded(Factor):
         # The gradient of logaddexp is NaN where both terms are impossible.
         return torch.where(atom > 0, elsewhere.logaddexp(at_atom.where(atom > 0, 0)), elsewhere)
 
+    def without_atoms(self) -> "Recorded":
+        """A view of the distribution given that the hurdle chose no atom."""
+        view = self.view()
+        view.hurdle = None
+        return view
+
+    def log_parts(self, value: Tensor, given: Given, is_fine: bool) -> Tensor:
+        """For quadrature, given one row: the scores of some values apart from any atom, with the grid slid to each.
+
+        The log-probabilities of the grid's two ends and of the atoms follow. `is_fine` neglects the width of a step.
+        """
+        domains, base = self.domains, self.base
+        ends = torch.cat(domains[:2], 1).nan_to_num(0, 0, 0)
+        if self.has_grid and not is_fine:
+            half, never = (domains.step / 2).expand_as(value), torch.zeros_like(value, dtype=torch.bool)
+            scores = base.prepared_log_mass(*base.prepare_mass(Interval(value, half, half, never, never), given))
+            scores = scores - domains.step.log()
+        else:
+            scores = base.log_prob(value, given)
+        if self.has_grid:
+            cells = self._cell(ends, torch.ones_like(ends, dtype=torch.bool))
+            ends = base.prepared_log_mass(*base.prepare_mass(cells, given))
+        elif self.is_truncated:
+            scores = scores - base.prepared_log_mass(*base.prepare_mass(self._whole(value[:, :1]), given))
+        if self.hurdle is None:
+            return torch.cat([scores, ends], 1)
+        chances = self.hurdle.log_probabilities(self.hurdle.scored(given))[:, :, 0]
+        return torch.cat([torch.cat([scores, ends], 1) + chances[:, :1], chances[:, 1:]], 1)
+
     def _cell(self, value: Tensor, is_inside: Tensor) -> Interval:
         domains = self.domains
         value, half = torch.where(is_inside, domains.nearest(value.detach()), value), domains.step / 2

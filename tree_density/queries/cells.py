@@ -1,6 +1,7 @@
 """Evaluating a forest's factors at chosen cells, each with its own points."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,12 +9,15 @@ from torch.nn.functional import pad
 
 from ..evaluation.factorisation import Factorisation, Term
 from ..factors.base import Factor, Given
+from ..factors.recorded import Recorded
 from ..inference.grids import Grids, interpolate
 from ..inference.states import IMPOSSIBLE, exp_or_zero
 from ..tensors import index, per_chunk, recomputed
 
 BLUR = 0.6
 """The narrowest standard deviation that a grid resolves, in its own steps."""
+_FINE = 8
+"""With so many points of a lattice in every cell, a density stands for their probabilities."""
 
 
 class CellFactors:
@@ -23,6 +27,7 @@ class CellFactors:
         self.model, self.contexts, self.dtype = model, contexts, dtype
         self.group, self.place = (index(array, model.loc.device) for array in model.layout.homes)
         self.levels = index(model.layout.schema.array, model.loc.device)
+        self.domains = model.domains
 
     def apply(
         self,
@@ -63,30 +68,74 @@ class CellFactors:
                 result[cells] = pad(scores.clamp(min=IMPOSSIBLE), (0, size - width))
         return result
 
-    def log_masses(self, nodes: Tensor, contexts: Tensor, grids: Grids, parent: Tensor, blur: bool) -> Tensor:
-        """(cells, points): each cell's conditional on its grid, given its parent's (cells,) value.
+    def log_masses(self, nodes: Tensor, contexts: Tensor, grids: Grids, size: int, parent: Tensor) -> Tensor:
+        """(cells, states): each cell's conditional on `Snapped.states`, given its parent's (cells,) value."""
+        if size == grids.points.shape[1]:
+            masses = self.log_prob(nodes, contexts, grids.points, parent[:, None], nodes) + grids.log_weights
+            return self._blurred(nodes, contexts, grids, parent, masses, None)
+        assert self.domains is not None
+        points, log_weights = grids.points[:, :size], grids.log_weights[:, :size]
+        is_fine = ((log_weights > (_FINE * self.domains.step[nodes]).log()) | (log_weights <= IMPOSSIBLE)).all(1)
+        kind, scores = self.domains.restricts[nodes, 0] * (1 + is_fine), torch.zeros_like(grids.points)
 
-        With `blur`, a conditional that is too narrow for the grid is widened to it, and keeps its mass.
-        """
-        masses = self.log_prob(nodes, contexts, grids.points, parent[:, None], nodes) + grids.log_weights
-        if not blur:
-            return masses
-        weights = exp_or_zero(masses.detach())
-        is_doubtful = ((weights.sum(1) - 1).abs() > 0.01) | (weights.amax(1) > 0.7)
-        (cells,) = (is_doubtful & (self.levels[nodes] == 0)).nonzero(as_tuple=True)
+        def parts(factor: Any, value: Tensor, given: Given) -> Tensor:
+            found = factor.log_parts(value[:, :size], given, is_fine=number == 2)
+            return pad(found, (0, value.shape[1] - found.shape[1])).clamp(min=IMPOSSIBLE)
+
+        for number in kind.unique().tolist():
+            (cells,) = (kind == number).nonzero(as_tuple=True)
+            at, above = (nodes[cells], contexts[cells]), parent[cells, None]
+            if number:
+                scores[cells] = self.apply(parts, *at, grids.points[cells], above)
+            else:
+                scores[cells, :size] = self.log_prob(*at, points[cells], above, nodes[cells])
+        own = scores[:, size:].masked_fill(grids.log_weights[:, size:] <= IMPOSSIBLE, IMPOSSIBLE)
+        total = 1 - exp_or_zero(own).sum(1, keepdim=True)
+        masses = scores[:, :size] + log_weights
+        return torch.cat([self._blurred(nodes, contexts, Grids(points, log_weights), parent, masses, total), own], 1)
+
+    def _blurred(
+        self, nodes: Tensor, contexts: Tensor, grids: Grids, parent: Tensor, masses: Tensor, total: Tensor | None
+    ) -> Tensor:
+        """A conditional that is too narrow for its grid is widened to it, and keeps its mass: `total`, or else 1."""
+        weights, whole = exp_or_zero(masses.detach()), 1 if total is None else total[:, 0].detach()
+        is_doubtful = ((weights.sum(1) - whole).abs() > 0.01) | (weights.amax(1) > 0.69 * whole + 0.01)
+        is_doubtful &= self.levels[nodes] == 0
+        least = 0 if self.domains is None else 1.5 * self.domains.step[nodes]
+        if total is not None:  # a cell that holds one point of a lattice is exact
+            heaviest = grids.log_weights.gather(1, masses.argmax(1, keepdim=True))
+            is_doubtful &= (heaviest.exp() > least)[:, 0] | ((weights.sum(1) - whole).abs() > 0.01)
+        (cells,) = is_doubtful.nonzero(as_tuple=True)
         if not len(cells):
             return masses
         noise, at = masses.new_tensor([-1, 0, 1]).expand(len(cells), 3), parent[cells, None].expand(-1, 3)
         try:
-            quantiles = self.apply(lambda factor, *at: factor.from_noise(*at), nodes[cells], contexts[cells], noise, at)
+            quantiles = self.apply(_quantiles, nodes[cells], contexts[cells], noise, at)
         except NotImplementedError:  # a user's factor need not have quantiles
             return masses
         steps = torch.arange(masses.shape[1], dtype=masses.dtype, device=masses.device).expand(len(cells), -1)
-        low, centre, high = interpolate(quantiles, grids.points[cells], steps).split(1, 1)
-        log_widths, offsets = grids.log_weights[cells], steps - centre
+        log_widths, places = grids.log_weights[cells], interpolate(quantiles, grids.points[cells], steps)
+        is_empty = log_widths <= IMPOSSIBLE
+        first, last = steps.masked_fill(is_empty, masses.shape[1]).amin(1, True), (steps * ~is_empty).amax(1, True)
+        low, centre, high = places.clamp(first, last).split(1, 1)
+        offsets = steps - centre
         # Where the grid widens fast, a blur in steps would carry mass ever further out.
         growth = log_widths.diff().abs().gather(1, centre.long().clamp(max=masses.shape[1] - 2))
-        blurred = (-0.5 * (offsets / (BLUR / (1 + 4 * growth.clamp(max=0.4)))).square()).log_softmax(1)
+        blurred = -0.5 * (offsets / (BLUR / (1 + 4 * growth.clamp(max=0.4)))).square()
+        blurred = blurred.masked_fill(is_empty, IMPOSSIBLE).log_softmax(1)
+        if total is not None:
+            blurred = blurred + total[cells].clamp(min=1e-30).log()
         is_coarse = log_widths.exp() > quantiles.diff().sum(1, keepdim=True) / 4
         is_replaced = (high - low < 2 * BLUR) & (offsets.abs() < 4 * BLUR) & is_coarse
         return masses.index_copy(0, cells, torch.where(is_replaced, blurred, masses[cells]))
+
+
+def _quantiles(factor: Factor, noise: Tensor, given: Given) -> Tensor:
+    return continuous_part(factor).from_noise(noise, given)
+
+
+def continuous_part(factor: Factor) -> Factor:
+    """The factor with no grid and no atoms, which is a smooth map of noise."""
+    if not isinstance(factor, Recorded):
+        return factor
+    return factor.without_atoms() if factor.is_truncated else factor.base

@@ -12,10 +12,11 @@ from torch import Tensor
 from ..evaluation.factorisation import Factorisation
 from ..inference.grids import Grids
 from ..inference.levels import Levels, depths_and_roots
+from ..inference.snapping import Snapped
 from ..inference.states import StateForest, exp_or_zero
 from ..tensors import index
 from .base import Evidence
-from .cells import BLUR, CellFactors
+from .cells import BLUR, CellFactors, continuous_part
 
 _LINK_CELLS = 1 << 24
 
@@ -49,7 +50,6 @@ class MissingTrees:
         itself = torch.arange(len(self.cells), device=self.cells.device)
         self.parent = torch.where(self.cells[place] == self.above, place, itself)
         self.depth, self.root = depths_and_roots(self.parent)
-        self.is_discrete = self.links.levels[self.nodes] > 0
 
     @cached_property
     def children(self) -> tuple[Tensor, Tensor]:
@@ -61,12 +61,20 @@ class MissingTrees:
         is_present = ~self.evidence.values[child, self.rows[parent_cell]].isnan()
         return parent_cell[is_present], child[is_present]
 
-    def forest(self, factors: CellFactors, grids: Grids, is_shared: bool, blur: bool = True) -> StateForest:
+    def forest(self, factors: CellFactors, grids: Grids, cells: int | None, is_shared: bool) -> StateForest:
+        """On `Snapped.states` that start with so many `cells`, or with None, the densities at any points."""
+
+        def conditionals(at: Tensor, above: Tensor) -> Tensor:
+            nodes, contexts, own = self.nodes[at], self.contexts[at], grids.select(at)
+            if cells is None:
+                return factors.log_prob(nodes, contexts, own.points, above[:, None], nodes) + own.log_weights
+            return factors.log_masses(nodes, contexts, own, cells, above)
+
         values, size = self.evidence.values, grids.points.shape[1]
         unary = torch.zeros_like(grids.points)
         (roots,) = (self.depth == 0).nonzero(as_tuple=True)
         above = values.flatten()[self.above[roots]].nan_to_num()
-        unary[roots] = factors.log_masses(self.nodes[roots], self.contexts[roots], grids.select(roots), above, blur)
+        unary[roots] = conditionals(roots, above)
         self.leak = (exp_or_zero(unary.detach()).sum(1) - 1).abs() * (self.depth == 0)
         parent_cell, child = self.children
         points = values[child, self.rows[parent_cell], None], grids.points[parent_cell]
@@ -82,23 +90,25 @@ class MissingTrees:
         links = unary.new_zeros(len(first), size, size)
         cell = first[link]
         above = grids.points[self.parent[cell], state]
-        links[link, state] = factors.log_masses(self.nodes[cell], self.contexts[cell], grids.select(cell), above, blur)
+        links[link, state] = conditionals(cell, above)
         key = torch.zeros_like(self.cells).index_copy(0, linked, link_key)
         return StateForest(Levels(self.parent, self.depth), unary[:, :, None], links, key, by_products=is_shared)
 
     @torch.no_grad()
-    def hidden_peaks(self, factors: CellFactors, grids: Grids, is_sharp: Tensor) -> Tensor:
+    def hidden_peaks(self, factors: CellFactors, snapped: Snapped, is_sharp: Tensor) -> Tensor:
         """1 where a child's likelihood peaks between two points. Its density need not show that, but its noise does."""
-        found = torch.zeros_like(grids.points)
+        found, size = torch.zeros_like(snapped.states.points), snapped.size
         parent_cell, child = (tensor[is_sharp[self.children[1]]] for tensor in self.children)
         if len(parent_cell):
-            value = self.evidence.values[child, self.rows[parent_cell], None].expand(-1, found.shape[1])
+            value = self.evidence.values[child, self.rows[parent_cell], None].expand(-1, size)
             with contextlib.suppress(NotImplementedError):  # a user's factor need not have a distribution function
-                at = child, self.contexts[parent_cell], value, grids.points[parent_cell]
-                noise = factors.apply(lambda factor, *at: factor.to_noise(*at), *at)
+                at = child, self.contexts[parent_cell], value, snapped.states.points[parent_cell, :size]
+                noise = factors.apply(lambda factor, *at: continuous_part(factor).to_noise(*at), *at)
                 jumps = (noise[:, 1:] * noise[:, :-1] <= 0) & (noise.diff().abs() > 4)
-                found[:, 1:].index_add_(0, parent_cell, jumps.double())
-        return found
+                is_after = snapped.is_spread[parent_cell, 1:size]
+                found[:, 1:size].index_add_(0, parent_cell, (jumps & is_after).double())
+                found[:, : size - 1].index_add_(0, parent_cell, (jumps & ~is_after).double())
+        return found * snapped.is_spread
 
     def batches(self, chosen: Tensor, size: int) -> Iterator[Tensor]:
         """The cells in the mask `chosen`, in whole trees, and few enough for each to have a link of its own."""
@@ -107,10 +117,12 @@ class MissingTrees:
         return ((chosen & (batch == number)).nonzero()[:, 0] for number in batch[chosen].unique())
 
 
-def blur_error(trees: MissingTrees, forest: StateForest, masses: Tensor) -> Tensor:
+def blur_error(trees: MissingTrees, forest: StateForest, masses: Tensor, is_spread: Tensor) -> Tensor:
     """At each root: half the variance that its tree's blurred links add, relative to the posterior's."""
     if not len(forest.links):
         return torch.zeros_like(masses[:, 0])
-    is_blurred = forest.links.detach().amax(2) > math.log(0.45)
-    share = (masses[trees.parent] * is_blurred[forest.key]).sum(1) * (trees.depth > 0) * ~trees.is_discrete
-    return torch.zeros_like(share).index_add_(0, trees.root, share * masses.amax(1).square() * (math.pi * BLUR**2))
+    peaks, heaviest = forest.links.detach().max(2)
+    is_blurred = (peaks > math.log(0.45))[forest.key] & is_spread.gather(1, heaviest[forest.key])
+    share = (masses[trees.parent] * is_blurred).sum(1) * (trees.depth > 0)
+    variance = share * (masses * is_spread).amax(1).square() * (math.pi * BLUR**2)
+    return torch.zeros_like(share).index_add_(0, trees.root, variance)

@@ -15,11 +15,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..evaluation.factorisation import Factorisation
+from ..evaluation.factorisation import Factorisation, Term
 from ..evaluation.sampling import complete
+from ..factors.recorded import Recorded
 from ..factors.transform_fitting import fit_transform
-from ..inference.grids import Grids, cell_edges, roughness
-from ..inference.states import StateForest, draw_states
+from ..inference.grids import Grids
+from ..inference.snapping import Snapped
+from ..inference.states import IMPOSSIBLE, StateForest, draw_states
 from ..randomness import generator, seeded, uniform
 from .base import Atoms, Engine, Evidence, has_evidence_below
 from .cells import CellFactors
@@ -34,7 +36,7 @@ _PILOT_DRAWS = 1024
 @dataclass
 class Solution:
     trees: MissingTrees
-    grids: Grids
+    snapped: Snapped
     forest: StateForest
     masses: Tensor
     is_final: Tensor
@@ -54,13 +56,14 @@ class QuadratureEngine(Engine):
     def __init__(self, model: Factorisation, contexts: Tensor | None, share: float, is_coarse: bool = False) -> None:
         super().__init__(model)
         self.links = Links(model)
-        self.parent, self.levels = self.links.parent, self.links.levels
+        self.parent, self.levels, self.domains = self.links.parent, self.links.levels, model.domains
         self.block_cells = self.least_block  # its levels are those of the missing cells alone
         self.contexts, self.share, self.is_coarse = contexts, share, is_coarse
         self.sizes = [max(size // (3 if is_coarse else 1), 64) for size in SIZES]
         self.size = max(self.sizes[0], *model.layout.schema.levels)
-        self.cost = int(len(model) * (1 + share * self.size))
-        self.context_cost = int(len(model) * share**2 * self.size**2) // 4
+        states = self.size + (0 if self.domains is None else 2 + self.domains.atoms.shape[1])
+        self.cost = int(len(model) * (1 + share * states))
+        self.context_cost = int(len(model) * share**2 * states**2) // 4
 
     def coarse(self) -> "QuadratureEngine":
         return self if self.is_coarse else QuadratureEngine(self.model, self.contexts, self.share, is_coarse=True)
@@ -78,19 +81,31 @@ class QuadratureEngine(Engine):
                     generator=generator(model.loc.device),
                 )
                 context = self.contexts[:, chosen]
-            rows = complete(model, model.loc.new_full((len(model), _PILOT_DRAWS), torch.nan), context)
-            few = pad(rows[:, :64], (0, 0, 0, 1)), None if context is None else context[:, :64]
-            again = torch.cat([term.factor.sample(term.given(*few)) for term in model.terms])
-            return rows, again[model.position]
+            columns = pad(
+                complete(model, model.loc.new_full((len(model), _PILOT_DRAWS), torch.nan), context), (0, 0, 0, 1)
+            )
+            few = columns[:, :64], None if context is None else context[:, :64]
+            again = torch.cat([_spread_draws(term, *few) for term in model.terms])[model.position]
+            rows = columns[:-1].clone()
+            for term in model.terms:
+                if isinstance(term.factor, Recorded):
+                    rows[term.nodes] = _spread_draws(term, columns, context)
+            return rows, again
 
     @cached_property
     def is_sharp(self) -> Tensor:
         """The continuous variables that a continuous parent often pins down more finely than a shared grid."""
         rows, again = self._pilot
-        given_parent, overall = ((draws - rows[:, :64]).abs().quantile(0.25, 1) for draws in (again, rows[:, -64:]))
-        return (given_parent < 0.04 * overall) & (self.levels == 0) & (self.levels[self.parent] == 0)
+        given_parent, overall = ((draws - rows[:, :64]).abs() for draws in (again, rows[:, -64:]))
+        spread = overall.quantile(0.25, 1)
+        if self.domains is not None:  # a parent's point mass makes most pairs of rows alike
+            spread = spread.maximum(overall.quantile(0.9, 1) / 5 * self.domains.restricts[self.parent, 0])
+        return (given_parent.quantile(0.25, 1) < 0.04 * spread) & (self.levels == 0) & (self.levels[self.parent] == 0)
 
-    def _shared_grids(self, nodes: Tensor) -> Grids:
+    def _snapped(self, grids: Grids, nodes: Tensor) -> Snapped:
+        return Snapped.of(grids, self.levels[nodes], None if self.domains is None else self.domains.select(nodes))
+
+    def _shared_grids(self, nodes: Tensor) -> Snapped:
         """Even in normal scores across the bulk, and then reaching far into the tails."""
         distinct, position = nodes.unique(return_inverse=True)
         steps = torch.linspace(-1, 1, self.size + 2, dtype=torch.float64, device=nodes.device)
@@ -98,7 +113,7 @@ class QuadratureEngine(Engine):
         if (is_continuous := self.levels[distinct] == 0).any():
             curve = fit_transform(self._pilot[0][distinct[is_continuous]].double().nan_to_num())[0]
             controls[is_continuous] = curve.values(controls[is_continuous])
-        return Grids.through(controls).with_codes(self.levels[distinct]).select(position)
+        return self._snapped(Grids.through(controls), distinct).select(position)
 
     def _solve(self, evidence: Evidence, is_needed: Tensor, peaks: Tensor | None = None) -> Iterator[Solution]:
         """`peaks` is the most mass that one point may hold, for each variable, where sums are not the aim."""
@@ -109,18 +124,18 @@ class QuadratureEngine(Engine):
             else []
         )
         while pending:
-            trees, grids, attempt = pending.pop()
+            trees, snapped, attempt = pending.pop()
             # Refined grids can be finer than float32.
             factors = CellFactors(
                 self.model, evidence.contexts, torch.float64 if attempt > 1 else evidence.values.dtype
             )
-            forest = trees.forest(factors, grids, is_shared=not attempt)
+            forest = trees.forest(factors, snapped.states, snapped.size, is_shared=not attempt)
             masses = forest.marginals()[:, :, 0]
             guide = masses.detach()
             if attempt < _STRICT_ATTEMPTS:
-                guide = guide + trees.hidden_peaks(factors, grids, self.is_sharp)
-            is_rough = self._is_rough(trees, forest, guide, attempt, peaks)
-            yield Solution(trees, grids, forest, masses, ~is_rough)
+                guide = guide + trees.hidden_peaks(factors, snapped, self.is_sharp)
+            is_rough = self._is_rough(trees, snapped, forest, guide, attempt, peaks)
+            yield Solution(trees, snapped, forest, masses, ~is_rough)
             if not is_rough.any():
                 continue
             if attempt + 1 == len(SIZES):
@@ -128,27 +143,36 @@ class QuadratureEngine(Engine):
                 raise ValueError(f"quadrature cannot resolve variable {node}; check the rows for extreme values")
             size = max(self.sizes[attempt + 1], int(self.levels[trees.nodes[is_rough]].max()))
             for chosen in trees.batches(is_rough, size):
-                finer = grids.select(chosen).refined(guide[chosen], size).with_codes(self.levels[trees.nodes[chosen]])
+                rough = snapped.select(chosen)
+                finer = self._snapped(rough.grids.refined(rough.unsnapped(guide[chosen]), size), trees.nodes[chosen])
                 pending.append((MissingTrees(self.links, evidence, trees.cells[chosen]), finer, attempt + 1))
 
     def _is_rough(
-        self, trees: MissingTrees, forest: StateForest, masses: Tensor, attempt: int, peaks: Tensor | None
+        self,
+        trees: MissingTrees,
+        snapped: Snapped,
+        forest: StateForest,
+        masses: Tensor,
+        attempt: int,
+        peaks: Tensor | None,
     ) -> Tensor:
         """Which missing cells lie in trees that need finer grids."""
-        is_late, is_continuous = attempt >= _STRICT_ATTEMPTS, ~trees.is_discrete
+        is_late, spread = attempt >= _STRICT_ATTEMPTS, masses * snapped.is_spread
         is_rough = ~((masses.sum(1) - 1).abs() < _ROUGHNESS)
         if self.is_coarse:
-            is_rough = (is_rough | (masses.amax(1) > 0.35) & is_continuous) & (not is_late)
+            is_rough = (is_rough | (spread.amax(1) > 0.35)) & (not is_late)
         else:
             # Across a sharp link a parent's points show as a comb, which no grid of the child's can smooth.
             # The parent's roughness and the blur's error then speak for the child.
             is_comb = self.is_sharp[trees.nodes] & (trees.depth > 0) & is_late
-            doubt = (roughness(masses) * ~is_comb + masses[:, 0] + masses[:, -1]) * is_continuous
-            is_rough |= doubt.maximum(blur_error(trees, forest, masses)) > _ROUGHNESS * (3 if is_late else 1)
+            doubt = snapped.error(masses) * ~is_comb + spread[:, 0] + spread[:, snapped.size - 1]
+            is_rough |= doubt.maximum(blur_error(trees, forest, masses, snapped.is_spread)) > _ROUGHNESS * (
+                3 if is_late else 1
+            )
             if not attempt:  # shared grids cover everything, so a conditional that does not sum to 1 has a narrow peak
                 is_rough |= trees.leak > _ROUGHNESS
             if peaks is not None and not is_late:
-                is_rough |= (masses.amax(1) > peaks[trees.nodes]) & is_continuous
+                is_rough |= spread.amax(1) > peaks[trees.nodes]
         is_rough_root = torch.zeros_like(is_rough).index_fill_(0, trees.root[is_rough], True)
         if attempt + 1 == len(SIZES):  # beside the score of a wild outlier, the error is nothing
             terms = forest.log_terms()[:, 0].detach()
@@ -169,7 +193,7 @@ class QuadratureEngine(Engine):
         is_needed = has_evidence_below(self.model, ~evidence.values.isnan() | wanted[:, None])
         for found in self._solve(evidence, is_needed, None if node is None else torch.where(wanted, 0.05, 1.0)):
             chosen = found.is_final & wanted[found.trees.nodes]
-            yield Atoms(found.trees.cells[chosen], found.grids.points[chosen], found.masses[chosen])
+            yield Atoms(found.trees.cells[chosen], found.snapped.states.points[chosen], found.masses[chosen])
 
     def sample(self, evidence: Evidence, count: int) -> Tensor:
         rows = evidence.values.flatten()[:, None].repeat(1, count)
@@ -182,14 +206,13 @@ class QuadratureEngine(Engine):
 
     def _draw(self, found: Solution, count: int) -> Tensor:
         """Draw a point of each grid, spread it over its cell, and mend the link that this blurs."""
-        trees, points, forest = found.trees, found.grids.points, found.forest
+        trees, forest = found.trees, found.forest
         factors = CellFactors(self.model, trees.evidence.contexts, trees.evidence.values.dtype)
-        members = forest.levels.split(torch.arange(len(points), device=points.device))
-        edges = forest.levels.split(cell_edges(points))
+        members = forest.levels.split(torch.arange(len(trees.cells), device=trees.cells.device))
+        snapped = [found.snapped.select(cells) for cells in members]
 
         def spread(level: int, states: Tensor) -> Tensor:
-            low, high = edges[level].gather(1, states), edges[level].gather(1, states + 1)
-            return torch.where(trees.is_discrete[members[level], None], states, low.lerp(high, uniform(low)))
+            return snapped[level].draw(states, uniform(found.masses, *states.shape))
 
         def receive(level: int, above: Tensor) -> Tensor:
             (parent, parent_states), cells, below = above.unbind(1), members[level], forest.below[level][:, :, 0]
@@ -197,7 +220,7 @@ class QuadratureEngine(Engine):
             # One Metropolis step that proposes from the factor itself. Across a sharp link it always moves.
             at = trees.nodes[cells], trees.contexts[cells], parent, parent
             proposal = factors.apply(lambda factor, _, given: factor.sample(given), *at)
-            landing = torch.searchsorted(edges[level][:, 1:-1].contiguous(), proposal)
+            landing = snapped[level].state_of(proposal)
             is_taken = uniform(proposal).log() < below.gather(1, landing) - below.gather(1, states)
             return torch.stack([proposal.where(is_taken, spread(level, states)), landing.where(is_taken, states)], 1)
 
@@ -215,16 +238,30 @@ class QuadratureEngine(Engine):
 
     def _climb(self, found: Solution, factors: CellFactors) -> Tensor:
         """The best points of the grids, and then of ever smaller grids around them."""
-        trees, forest, (points, log_weights) = found.trees, found.forest, found.grids
-        is_continuous = ~trees.is_discrete[:, None]
-        unary = forest.unary - (log_weights * is_continuous)[:, :, None]  # densities, not masses
+        trees, forest, snapped = found.trees, found.forest, found.snapped
+        (points, log_weights), domains, levels = snapped.states, snapped.domains, self.levels[trees.nodes]
+        is_continuous = levels[:, None] == 0
+        unary = forest.unary - (log_weights * (log_weights > IMPOSSIBLE))[:, :, None]  # densities, not masses
         state = StateForest(forest.levels, unary, forest.links, forest.key, by_products=False).mode()
         best, step = points.gather(1, state), log_weights.gather(1, state).exp() * is_continuous
-        offsets = torch.linspace(-2, 2, max(9, int(self.levels[trees.nodes].max()) | 1), dtype=best.dtype).to(best)
+        offsets = torch.linspace(-2, 2, max(9, int(levels.max()) | 1), dtype=best.dtype).to(best)
+        own = Grids(points[:, snapped.size :], (log_weights[:, snapped.size :] <= IMPOSSIBLE) * IMPOSSIBLE)
         for _ in range(20):
-            local = Grids(best + step * offsets, best.new_zeros(len(best), len(offsets)))
-            local = local.with_codes(self.levels[trees.nodes])
-            state = trees.forest(factors, local, is_shared=False, blur=False).mode()
+            near = best + step * offsets
+            if domains is not None:  # the ends and the atoms stay in the running
+                near = domains.nearest(best + step.maximum(domains.step) * offsets)
+            local = Grids(near, torch.zeros_like(near)).with_codes(levels)
+            local = Grids(*(torch.cat(pair, 1) for pair in zip(local, own, strict=True)))
+            state = trees.forest(factors, local, None, is_shared=False).mode()
             best = local.points.gather(1, state)
-            step = step * torch.where(offsets[state].abs() == 2, 1.0, 0.45)
+            step = step * torch.where((state == 0) | (state == len(offsets) - 1), 1.0, 0.45)
         return best[:, 0]
+
+
+def _spread_draws(term: Term, columns: Tensor, context: Tensor | None) -> Tensor:
+    """Draws that never tie: none is at an atom, and each is spread over its step."""
+    factor, given = term.factor, term.given(columns, context)
+    if not isinstance(factor, Recorded):
+        return factor.sample(given)
+    draws = factor.without_atoms().sample(given)
+    return draws + factor.domains.step * (uniform(draws) - 0.5)

@@ -222,11 +222,19 @@ class Query:
 
             return self._each(answer, (draws, size), draws, is_random=True)
 
-        chunks = [self._rows(draw(span.stop - span.start).mT) for span in spans(count, step)]
+        chunks = [self._recorded_rows(draw(span.stop - span.start).mT) for span in spans(count, step)]
         return torch.cat([self.loc.new_empty(0, self.shape.numel(), size), *chunks])
 
     def mode(self) -> Tensor:
-        return self._rows(self._each(lambda engine, block: engine.mode(block), (len(self.model),)).T)
+        return self._recorded_rows(self._each(lambda engine, block: engine.mode(block), (len(self.model),)).T)
+
+    def _recorded_rows(self, standardised: Tensor) -> Tensor:
+        """`_rows` for values that are on their domains, and must be exactly so."""
+        if not self.model.layout.schema.domains:
+            return self._rows(standardised)
+        values, rows = self.values.flatten(0, 1), self.model.rows(standardised.flatten(0, -2).T.to(self.loc.dtype))
+        rows = torch.where(self.model.constant, self.loc, rows).reshape(standardised.shape)
+        return torch.where(values.isnan(), rows, values).to(self.loc.dtype)
 
     def _rows(self, standardised: Tensor) -> Tensor:
         """(..., rows, variables) in the data's units, with the observed cells exactly as they were."""
