@@ -124,6 +124,8 @@ class Domains(NamedTuple):
     origin: Tensor
     zero: Tensor
     """Where the recorded number 0 lies in these units. Rounding grows with the distance from it, and from 0."""
+    unit: Tensor
+    """The length of one recorded unit in these units. It is the measure of an atom that is on no grid."""
     atoms: Tensor
     """(variables, slots), with infinity in the empty slots."""
 
@@ -132,18 +134,20 @@ class Domains(NamedTuple):
         """In the recorded units, and in float64."""
         slots = max((len(domain.point_masses) for domain in domains), default=0)
         rows = {
-            domain: (*domain.ends, domain.step or 0, domain.anchor, 0, *domain.atoms, *[math.inf] * slots)[: 5 + slots]
+            domain: (*domain.ends, domain.step or 0, domain.anchor, 0, 1, *domain.atoms, *[math.inf] * slots)[
+                : 6 + slots
+            ]
             for domain in set(domains)
         }
         table = torch.tensor([rows[domain] for domain in domains], dtype=torch.float64, device=device)
-        return cls(*table.view(len(domains), 5 + slots).split([1] * 5 + [slots], 1))
+        return cls(*table.view(len(domains), 6 + slots).split([1] * 6 + [slots], 1))
 
     def standardised(self, loc: Tensor, scale: Tensor) -> "Domains":
         """For the values (x - loc) / scale. The origin moves near `loc`, so that few steps are ever added up."""
         loc, scale = loc.double()[:, None], scale.double()[:, None]
         origin = self.origin + self.step * ((loc - self.origin) / self.step).round().nan_to_num(0, 0, 0)
         low, high, origin, zero, atoms = ((at - loc) / scale for at in (*self[:2], origin, self.zero, self.atoms))
-        return Domains(low, high, self.step / scale, origin, zero, atoms)
+        return Domains(low, high, self.step / scale, origin, zero, self.unit / scale, atoms)
 
     @property
     def restricts(self) -> Tensor:
@@ -178,6 +182,10 @@ class Domains(NamedTuple):
     def spans(self, values: Tensor) -> Tensor:
         """Whether each value is within the bounds and on the grid."""
         return (values - self.nearest(values)).abs() <= self.rounding(values)
+
+    def measure(self, values: Tensor) -> Tensor:
+        """For atoms and points of a grid: the ratio of the probability to exp(score)."""
+        return torch.where(self.spans(values) & (self.step > 0), self.step, self.unit)
 
     def contains(self, values: Tensor) -> Tensor:
         return self.spans(values) | (self.atom_at(values) > 0)

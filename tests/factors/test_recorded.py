@@ -85,6 +85,14 @@ def test_a_bounded_draw_is_differentiable(factor):
     assert torch.autograd.gradcheck(draw, torch.tensor([0.3], dtype=torch.float64, requires_grad=True), atol=1e-4)
 
 
+@pytest.mark.parametrize("domain", [td.Domain(atoms=[0.3]), td.Domain(step=2, atoms=[0.3])], ids=str)
+def test_an_atom_on_no_grid_scores_its_probability_in_any_units(domain):
+    model = td.TreeDensity(td.Structure([()]), factor="gaussian", domains=domain)
+    model.set_units(torch.tensor([3.0]), torch.tensor([10.0]))
+    share = (model().sample((5000,)) == 0.3).float().mean()
+    assert_close(model().log_prob(torch.tensor([0.3])).exp(), share, atol=0.03, rtol=0)
+
+
 def test_a_truncated_gaussian_is_recovered():
     x = 1 + 2 * torch.randn(20_000, 1)
     x = x[x[:, 0] > 1.5]

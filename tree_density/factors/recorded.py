@@ -61,7 +61,10 @@ class Recorded(Factor):
         prepared = [torch.where(is_inside, 0, self.log_escape) - log_step]
         if self.hurdle is not None:
             atom = domains.atom_at(value)
-            prepared += [torch.where(atom > 0, -log_step * is_inside, -math.inf), *self.hurdle.prepare(atom, given)]
+            prepared += [
+                torch.where(atom > 0, -domains.measure(value.detach()).log(), -math.inf),
+                *self.hurdle.prepare(atom, given),
+            ]
             # An atom on no grid has a probability, to which a density adds nothing.
             prepared[0] = prepared[0].masked_fill((atom > 0) & ~(is_inside & self.has_grid), -math.inf)
         if self.has_grid:

@@ -44,7 +44,7 @@ class Snapped(NamedTuple):
 
         ends, atoms = torch.cat(domains[:2], 1), domains.atoms
         is_end = ends.isfinite() & pad(domains.high - domains.low > step / 2, (1, 0), value=True)
-        measures = torch.cat([step * is_end, step.where(domains.spans(atoms) & (step > 0), 1) * atoms.isfinite()], 1)
+        measures = torch.cat([step * is_end, domains.measure(atoms) * atoms.isfinite()], 1)
         own_points = torch.cat([ends, atoms], 1).where(measures > 0, points[:, points.shape[1] // 2, None])
         points = torch.cat([points.where(domains.restricts, grids.points), own_points], 1)
         log_weights = torch.cat([weights.log().where(domains.restricts, grids.log_weights), measures.log()], 1)
