@@ -49,6 +49,17 @@ class Schema:
         return np.flatnonzero([domain is not None for domain in self.domains])
 
     @cached_property
+    def ordered(self) -> np.ndarray:
+        return np.intersect1d(self.recorded, self.discrete) if self.domains else self.discrete[:0]
+
+    @cached_property
+    def numeric(self) -> "Schema":
+        """With the ordered variables as numbers on their grids, which is how factors and the search read them."""
+        levels = self.array.copy()
+        levels[self.ordered] = 0
+        return replace(self, levels=tuple(levels.tolist()))
+
+    @cached_property
     def is_smooth(self) -> bool:
         """Whether every variable is continuous, within its bounds if it has any."""
         return not len(self.discrete) and all(domain is None or domain.is_continuous for domain in self.domains)
@@ -63,6 +74,20 @@ class Schema:
             if (domain := found[column]) and domain != Domain(0, self.levels[column] - 1, step=1):
                 raise ValueError(f"column {column} is listed in discrete=, so it cannot have the domain: {domain}")
         return replace(self, domains=found)
+
+    def with_order(self, columns: np.ndarray) -> "Schema":
+        """The schema in which these discrete variables are ordered."""
+        return self._with_added({column: Domain(0, self.levels[column] - 1, step=1) for column in columns.tolist()})
+
+    def _with_added(self, domains: Mapping[int, Domain]) -> "Schema":
+        if not domains:
+            return self
+        present = self.domains or (None,) * len(self)
+        return replace(self, domains=tuple(domains.get(column, domain) for column, domain in enumerate(present)))
+
+    def select(self, columns: np.ndarray) -> "Schema":
+        domains = tuple(self.domains[column] for column in columns) if self.domains else ()
+        return Schema(tuple(self.array[columns].tolist()), domains if any(domains) else ())
 
     def check_domains(self, x: Tensor, name: str, first_row: int = 0) -> None:
         """Raise an error that names the first cell outside a domain that was declared."""
@@ -228,7 +253,12 @@ def infer_schema(summaries: list[Summary], discrete: Discrete, count: float, dom
     high = np.max([summary.high[columns] for summary in summaries], axis=0)
     levels = np.zeros(x.shape[1])
     levels[columns] = np.maximum(np.floor(np.nan_to_num(high, posinf=0, neginf=0)) + 1, 2)
-    return Schema._within_limit(levels).with_domains(domains)
+    numbers: dict[int, Domain] = {}
+    if discrete is None and not x.is_floating_point():  # whole numbers that cannot be codes
+        is_negative = np.any([summary.low < 0 for summary in summaries], axis=0) if x.is_signed() else levels < 0
+        for column in columns[(is_negative | (levels > MAX_LEVELS))[columns]].tolist():
+            levels[column], numbers[column] = 0, Domain(None if is_negative[column] else 0, step=1, is_inferred=True)
+    return Schema._within_limit(levels).with_domains(domains)._with_added(numbers)
 
 
 def _code_columns(summary: Summary, count: float) -> np.ndarray:

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from ..inference.levels import Levels
 from ..inference.states import IMPOSSIBLE, StateForest
-from ..tensors import index
-from .factorisation import Factorisation
+from ..tensors import index, per_chunk, recomputed, spans
+from .factorisation import Factorisation, Term
 
 
 class DiscreteForest:
@@ -28,8 +28,13 @@ class DiscreteForest:
             codes.minimum(last).repeat(1, copies)
             for codes in (self.codes.repeat(size), self.codes.repeat_interleave(size))
         )
-        terms = self.model.terms
-        tables = torch.cat([term.factor.log_prob(child[term.nodes], term.given(above, context)) for term in terms])
+
+        def scores(term: Term) -> Tensor:
+            return term.factor.log_prob(child[term.nodes], term.given(above, context))
+
+        # A network's work on every cell of every table at once could outgrow the memory.
+        parts = [part for term in self.model.terms for part in _parts(term, child.shape[1])]
+        tables = torch.cat([recomputed(scores, part, if_=len(parts) > len(self.model.terms)) for part in parts])
         return tables[self.model.position].view(-1, copies, size, size)
 
     def given(self, values: Tensor, contexts: Tensor | None) -> StateForest:
@@ -47,3 +52,16 @@ class DiscreteForest:
         links, unary = tables.flatten(0, 1), unary.flatten(0, 1)
         by_products = values.shape[3] > 1 and bool(links.min() > -30)
         return StateForest(levels, unary, links, torch.arange(len(links), device=links.device), by_products)
+
+
+def _parts(term: Term, cells: int) -> list[Term]:
+    step = (
+        len(term.nodes)
+        if term.factor.has_closed_form
+        else per_chunk(cells * term.factor.cost, term.nodes.device, 1 << 22)
+    )
+    return (
+        [term]
+        if step >= len(term.nodes)
+        else term.split([span.stop - span.start for span in spans(len(term.nodes), step)])
+    )

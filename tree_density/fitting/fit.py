@@ -23,6 +23,7 @@ from .em import Estimate, converge
 from .expect import draw
 from .holdout import can_split
 from .initialise import initialise
+from .ordered import with_order
 from .search import Search
 from .select import PARENTS, Judge, select
 from .spec import Spec, Training
@@ -62,8 +63,10 @@ def fit(
         components: The size of a mixture, or `"auto"` to choose it by held-out likelihood.
         discrete_factor: For discrete nodes with discrete parents: `"table"` or `"logistic"`. `"auto"` tries
             logistic factors on discrete rows where tables would be too large, unless `smoothing` is given.
+            Without `discrete` it also tries ordered factors, for codes such as ratings, counts and pixels.
         discrete: The columns that hold codes 0..K-1, or a mapping from each to its K. By default,
             every column of integer or bool data, and float columns of repeated whole numbers from 0 to 20.
+            Integers that are negative, or reach 1,024, are numbers on a whole grid.
         domains: A `Domain` for every column, or a mapping from some columns to theirs: bounds, a grid, point masses.
         structure: A `Structure`, `(parent, child)` pairs or a networkx graph, to use as it is.
         constraints: Limits on the learned structure.
@@ -96,7 +99,7 @@ def fit(
 
 
 def fit_rows(spec: Spec, rows: Rows, validation: Rows | None) -> TreeDensity:
-    with _job(spec, rows) as (spec, rows):
+    with _job(spec, rows, validation) as (spec, rows, validation):
         return converge(select(spec, rows, validation), rows, validation).fitted
 
 
@@ -122,7 +125,7 @@ def learn_structure(
     """The structure that `fit` would learn with the same options. It fits factors only where they decide that."""
     spec = _checked(locals())
     rows, held_out = read_rows(x, discrete, weights, context, validation, device, domains=domains)
-    with _job(spec, rows) as (spec, rows):
+    with _job(spec, rows, held_out) as (spec, rows, held_out):
         return as_structure(select(spec, rows, held_out).spec.structure)
 
 
@@ -167,7 +170,7 @@ def trade_off(
         raise ValueError("there are too few rows to hold some out; pass validation=")
     least = 0 if constraints is None else constraints.smallest(rows.schema, max(limits, default=0)).max_parents
     points: list[Point] = []
-    with _job(replace(spec, max_parents="auto"), rows) as (spec, rows):
+    with _job(replace(spec, max_parents="auto"), rows, held_out) as (spec, rows, held_out):
         judge, earlier = Judge(rows, held_out, spec), None
         for limit in (limit for limit in limits if limit >= least):
             estimate = initialise(replace(spec, max_parents=limit), judge.rows, earlier if limit > 1 else None)
@@ -218,7 +221,8 @@ def train(
     rows, held_out = read_rows(x, model.discrete, weights, context, validation, model.loc.device, domains=model.domains)
     if (width := 0 if rows.context is None else rows.context.shape[1]) != model.context_size:
         raise ValueError(f"this model needs a context of {model.context_size} values for each row, and got {width}")
-    with _job(spec, replace(rows, dtype=model.loc.dtype).standing_for(rows.whole)) as (spec, rows):
+    rows = replace(rows, dtype=model.loc.dtype).standing_for(rows.whole)
+    with _job(spec, rows, held_out) as (spec, rows, held_out):
         if held_out is None and not can_split(rows):
             raise ValueError("there are too few distinct rows to hold some out; pass validation=")
         if spec.training.max_steps == 0:
@@ -246,11 +250,12 @@ def _is_alike(first: TreeDensity, second: TreeDensity) -> bool:
 def _checked(arguments: dict[str, Any]) -> Spec:
     """The spec that the arguments of `fit` ask for."""
     options = {name: value for name, value in arguments.items() if name in Spec.__dataclass_fields__}
-    return Spec.checked(arguments["factor"], **options)
+    is_open = arguments["discrete"] is None and options["discrete_factor"] == "auto" and options["smoothing"] is None
+    return Spec.checked(arguments["factor"], infers_order=is_open, **options)
 
 
 @contextmanager
-def _job(spec: Spec, rows: Rows) -> Iterator[tuple[Spec, Rows]]:
+def _job(spec: Spec, rows: Rows, validation: Rows | None) -> Iterator[tuple[Spec, Rows, Rows | None]]:
     """The spec and the rows as the engine takes them, and the numerical settings in which it runs."""
     if spec.structure is not None:
         structure = as_structure(spec.structure, len(rows.schema))
@@ -258,4 +263,4 @@ def _job(spec: Spec, rows: Rows) -> Iterator[tuple[Spec, Rows]]:
     elif spec.constraints is not None and spec.max_parents != "auto":
         spec.constraints.smallest(rows.schema, spec.max_parents)  # refuses contradictions before the long work
     with own_precision(rows.device), seeded(spec.seed):
-        yield spec, without_repeats(rows)
+        yield with_order(spec, without_repeats(rows), validation)

@@ -112,12 +112,13 @@ def set_mixing(model: TreeDensity, counts: Tensor) -> None:
 
 def _blank_model(spec: Spec, rows: Rows, components: int) -> TreeDensity:
     """An untrained model, in the units of `rows`."""
-    continuous, size = rows.schema.continuous, len(rows.schema)
+    schema = spec.schema or rows.schema
+    continuous, size = schema.continuous, len(schema)
     with torch.device("cpu"):
         model = TreeDensity(
             spec.structure,
             factor=spec.family,
-            discrete=rows.schema,
+            discrete=schema,
             context_size=0 if rows.context is None else rows.context.shape[1],
             components=components,
             discrete_factor="table" if spec.discrete_factor == "auto" else spec.discrete_factor,

@@ -76,7 +76,7 @@ def report(model: TreeDensity, x: Any = None, *, context: Any = None, weights: A
     """
     if not isinstance(model, TreeDensity):
         raise TypeError(f"report takes a TreeDensity, not a {type(model).__name__}")
-    device, schema, structure = model.loc.device, model.layout.schema, model.structure
+    device, schema, structure = model.loc.device, model.layout.schema.numeric, model.structure
     with own_precision(device), seeded(0):
         f, entropies = model(context), None
         form = exact_form(f) if x is None and not f.batch_shape else None
@@ -93,6 +93,7 @@ def report(model: TreeDensity, x: Any = None, *, context: Any = None, weights: A
             contexts = None if f.context is None else f.context.expand(len(rows), -1)
             if rows.has_missing:
                 rows = replace(draw(model, replace(rows, context=contexts), labelled=False), context=rows.context)
+            rows = replace(rows, schema=schema).standing_for(rows.whole) if model.layout.schema.ordered.size else rows
             scorer = Search(rows, Spec.checked(model.family, None, 0, penalty="none")).problem.make_scorer()
             if x is not None and model.components == 1:
                 entropies = (-f.factorisation.mean_log_probs(rows.values, contexts, rows.weights)).tolist()

@@ -12,6 +12,7 @@ from ..factors.base import Factor
 from ..information.penalties import Penalty, charge_for
 from ..models.density import TreeDensity, checked_components
 from ..models.grouping import continuous_family
+from ..schema import Schema
 from ..search.constraints import Constraints
 from ..structure import Structure
 from ..tensors import whole_number
@@ -63,6 +64,10 @@ class Spec:
     constraints: Constraints | None = None
     penalty: Penalty = "auto"
     smoothing: float | None = None
+    infers_order: bool = False
+    """Whether columns of codes may be given an ordered factor."""
+    schema: Schema | None = None
+    """The model's, if it has ordered variables. In the rows' schema those are numbers."""
     source: Callable[[int], Rows] | None = None
     """Gives fresh rows to train on, in place of the stored ones."""
     present: TreeDensity | None = None
