@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 ESCAPE = 1e-7
 """The probability of all the values outside a domain that was only inferred. They are scored, but never drawn."""
@@ -186,6 +187,17 @@ class Domains(NamedTuple):
     def measure(self, values: Tensor) -> Tensor:
         """For atoms and points of a grid: the ratio of the probability to exp(score)."""
         return torch.where(self.spans(values) & (self.step > 0), self.step, self.unit)
+
+    def is_apart(self, values: Tensor) -> Tensor:
+        """Whether each value is an atom that is on no grid."""
+        return (self.atom_at(values) > 0) & ~(self.spans(values) & (self.step > 0))
+
+    def exact(self, values: Tensor, atom: Tensor) -> Tensor:
+        """Without their rounding: the `atom_at` that each value is known to be, or else the nearest other value."""
+        return torch.where(atom > 0, pad(self.atoms, (1, 0)).gather(1, atom), self.nearest(values))
+
+    def to(self, device: torch.device) -> "Domains":
+        return Domains(*(field.to(device) for field in self))
 
     def contains(self, values: Tensor) -> Tensor:
         return self.spans(values) | (self.atom_at(values) > 0)

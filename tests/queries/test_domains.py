@@ -1,7 +1,9 @@
 """Queries on variables with bounds, grids and atoms, against sums over their values."""
 
 import math
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -9,6 +11,7 @@ from torch.testing import assert_close
 import tree_density as td
 from tests.factors.test_recorded import Logistic
 from tests.helpers import shaken
+from tree_density.queries.gibbs import Gibbs
 
 NAN = math.nan
 DOMAINS = [
@@ -19,6 +22,7 @@ DOMAINS = [
     td.Domain(0.5, 3),
     td.Domain(high=0.5, atoms=[0.5, -1]),
 ]
+PAIRS = [(0, 2), (2, 1), (4, 0), (1, 5), (5, 4)]
 
 
 def values_of(domain, reach=12, count=1500):
@@ -41,6 +45,11 @@ def enumerate_rows(f, row, domains, **options):
     return rows, f.log_prob(rows).double().exp() * torch.cartesian_prod(*measures).view(len(rows), -1).prod(1)
 
 
+def assert_frequencies(drawn, rows, shares, atol):
+    for cut in drawn.quantile(drawn.new_tensor([0.1, 0.5, 0.8]), 0, interpolation="lower") + 1e-4:
+        assert_close((drawn < cut).double().mean(0), shares @ (rows < cut).double(), atol=atol, rtol=0)
+
+
 def check(f, row, domains, atol=0.01, draws=4000, **options):
     rows, masses = enumerate_rows(f, row, domains, **options)
     given, shares = f.condition(row), masses / masses.sum()
@@ -51,8 +60,7 @@ def check(f, row, domains, atol=0.01, draws=4000, **options):
     assert_close(given.variance.sqrt().double(), spread, rtol=4 * atol, atol=1e-3)
     drawn = given.sample((draws,))
     assert f.log_prob(drawn).isfinite().all()
-    for cut in drawn.quantile(drawn.new_tensor([0.1, 0.5, 0.8]), 0, interpolation="lower") + 1e-4:
-        assert_close((drawn < cut).double().mean(0), shares @ (rows < cut).double(), atol=0.025 + atol, rtol=0)
+    assert_frequencies(drawn, rows, shares, 0.025 + atol)
     return rows
 
 
@@ -66,8 +74,73 @@ def test_a_missing_cell_is_summed_over_its_domain(factor, domain):
 
 
 @pytest.mark.parametrize("components", [1, 2])
-@pytest.mark.parametrize("pair", [(0, 2), (2, 1), (4, 0), (1, 5), (5, 4)])
+@pytest.mark.parametrize("pair", PAIRS)
 def test_linked_missing_cells_are_summed_together(pair, components):
     domains = {0: DOMAINS[pair[0]], 1: DOMAINS[pair[1]], 2: DOMAINS[0]}
     model = td.TreeDensity([(0, 1), (1, 2)], factor="gaussian", domains=domains, components=components, context_size=1)
     check(shaken(model, 0.3)(torch.tensor([0.3])), torch.tensor([NAN, NAN, 1.0]), domains, count=200)
+
+
+def in_other_units(model):
+    size = len(model.loc)
+    model.set_units(torch.full((size,), 0.4), torch.full((size,), 1.3))
+    return model
+
+
+def network(domains, factor="gaussian"):
+    return shaken(in_other_units(td.TreeDensity([(0, 1), (0, 2), (1, 2)], factor=factor, domains=domains)), 0.3)
+
+
+@pytest.mark.parametrize("pair", PAIRS)
+def test_importance_sampling_keeps_to_the_domains(pair):
+    domains = {0: DOMAINS[pair[0]], 1: DOMAINS[pair[1]]}
+    check(network(domains)().with_tolerance(0.015), torch.tensor([NAN, NAN, 2.0]), domains, atol=0.025, count=200)
+
+
+@pytest.mark.parametrize("is_inferred", [False, True])
+@pytest.mark.parametrize("pair", PAIRS)
+def test_gibbs_sampling_finds_the_posterior_from_off_the_domains(pair, is_inferred):
+    domains = {node: replace(DOMAINS[number], is_inferred=is_inferred) for node, number in enumerate(pair)}
+    model, row = network(domains), torch.tensor([NAN, NAN, 1.0])
+    view, (rows, masses) = model.factorisation(), enumerate_rows(model(), row, domains, count=200)
+    gibbs, columns = Gibbs(view, np.arange(2)), view.columns(row.nan_to_num(3.333).expand(2000, -1))[:-1]
+    for _ in range(25):
+        columns = gibbs.sweep(columns, row.isnan()[:, None].expand_as(columns), None)
+    assert view.domains.contains(columns).all()
+    assert_frequencies(view.rows(columns), rows, masses / masses.sum(), 0.045)
+
+
+@pytest.mark.parametrize("kind", ["tree", "mixture", "network"])
+@pytest.mark.parametrize("domain", DOMAINS, ids=str)
+def test_a_marginal_lies_on_its_domain(domain, kind):
+    edges = [(0, 1), (1, 2)] + [(0, 2)] * (kind == "network")
+    model = td.TreeDensity(edges, factor="gaussian", domains={1: domain}, components=1 + (kind == "mixture"))
+    f, row = shaken(in_other_units(model), 0.3).float()().with_tolerance(0.01), torch.tensor([0.4, NAN, 0.8])
+    rows, masses = enumerate_rows(f, row, {1: domain})
+    marginal, values, shares = f.condition(row).marginal(1), rows[:, 1], masses / masses.sum()
+    cuts = torch.cat([values[:: len(values) // 40 + 1], values.new_tensor([-99, -0.01, 0, 0.29, 0.3, 0.5, 99])])
+    assert_close(marginal.cdf(cuts).double(), shares @ (values[:, None] <= cuts + 1e-9).double(), atol=0.01, rtol=0)
+    likely = shares.argmax()
+    mass = marginal.log_prob(values[likely]).exp() * values_of(domain)[1][likely]
+    assert mass.item() == pytest.approx(shares[likely].item(), rel=0.02)
+    assert marginal.mean.item() == pytest.approx((shares @ values).item(), abs=0.02)
+    draws = marginal.sample((4000,))
+    assert marginal.support.check(draws).all() and marginal.support.is_discrete == bool(domain.step)
+    assert_frequencies(draws[:, None], values[:, None], shares, 0.035)
+
+
+def test_a_cell_outside_its_declared_domain_is_impossible():
+    f, rows = network({0: DOMAINS[0]})().with_tolerance(0.1), torch.tensor([[2, NAN, 1], [2.5, NAN, 1]])
+    assert f.log_prob(rows).isfinite().tolist() == f.support.check(rows).tolist() == [True, False]
+    with pytest.raises(ValueError, match=r"column 0 of x holds 2\.5 in row 1, which is outside its domain"):
+        f.condition(rows)
+    assert network({0: replace(DOMAINS[0], is_inferred=True)})().with_tolerance(0.1).log_prob(rows).isfinite().all()
+
+
+@pytest.mark.parametrize("domain", DOMAINS, ids=str)
+def test_the_gradient_of_a_score_is_that_of_the_sum(domain):
+    model = shaken(td.TreeDensity([(0, 1), (1, 2)], factor="gaussian", domains={1: domain}), 0.3)
+    row, (values, measures) = torch.tensor([0.4, NAN, 0.8]).double(), values_of(domain)
+    summed = (model().log_prob(row.where(~row.isnan(), values[:, None])) + measures.log()).logsumexp(0)
+    gradients = (torch.autograd.grad(score, list(model.parameters())) for score in (model().log_prob(row), summed))
+    assert_close(*gradients, atol=0.01, rtol=0.01)

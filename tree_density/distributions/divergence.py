@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, register_kl
 
+from ..domain import Domain
 from ..evaluation.entropy import exact_entropy
 from ..evaluation.gaussian_form import Equations, GaussianForm
 from ..evaluation.support import RowSupport
@@ -88,14 +89,36 @@ def _matched(g: Any, f: Any) -> tuple[Distribution, Distribution]:
         raise ValueError(
             f"the batch shapes {tuple(g.batch_shape)} of g and {tuple(f.batch_shape)} of f do not match"
         ) from None
-    g_levels, f_levels = levels_of(g), levels_of(f)
-    for node, (a, b) in enumerate(zip(g_levels or (), f_levels or (), strict=False)):
-        if a != b and (0 in (a, b) or -1 not in (a, b)):
-            a, b = ("is continuous" if not n else "is discrete" if n < 0 else f"has {n} levels" for n in (a, b))
-            raise ValueError(f"variable {node} {a} in g, but {b} in f")
+    _check_measures(g, f)
     if g.batch_shape != batch_shape and not isinstance(g, JointTable):
         g = g.expand(batch_shape)
     return g, f
+
+
+def _check_measures(g: Distribution, f: Distribution) -> None:
+    """Scores can be compared only if both count the same values, and take densities at the others."""
+
+    def measures(each: Distribution) -> list[tuple[int, Domain]]:
+        domains = domains_of(each)
+        return [(n, Domain(step=1) if n else domains.get(i, Domain())) for i, n in enumerate(levels_of(each) or ())]
+
+    def describe(levels: int, domain: Domain) -> str:
+        if levels:
+            return "is discrete" if levels < 0 else f"has {levels} levels"
+        return "is continuous" if domain.is_continuous else f"is {domain}"
+
+    for node, ((m, a), (n, b)) in enumerate(zip(measures(g), measures(f), strict=False)):
+        if a.step != b.step or (m != n and min(m, n) > 0) or not (a.step or {*a.atoms} <= {*b.atoms}):
+            raise ValueError(f"variable {node} {describe(m, a)} in g, but {describe(n, b)} in f")
+
+
+def domains_of(g: Distribution) -> dict[int, Domain]:
+    """Of each variable that has one, if `g` is one of the library's distributions."""
+    try:
+        domains = g.support.schema.domains if isinstance(g.support, RowSupport) else ()
+    except NotImplementedError:
+        return {}
+    return {node: domain for node, domain in enumerate(domains) if domain}
 
 
 def levels_of(g: Distribution) -> Any:

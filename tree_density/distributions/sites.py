@@ -10,8 +10,11 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
+from ..domain import Domain
 from ..evaluation.factorisation import Factorisation, Term
+from ..evaluation.support import cell_support
 from ..factors.base import Given
+from ..factors.recorded import Recorded
 from ..randomness import normal
 from .copying import Copyable
 
@@ -41,14 +44,17 @@ class _Conditional(Copyable, dist.TorchDistribution):
     """One continuous variable, given its standardised inputs and its discrete parents' codes."""
 
     arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}
-    support = constraints.real
-    has_rsample = True
 
     def __init__(self, model: Factorisation, node: int, term: Term, inputs: list[Tensor], codes: list[Tensor]):
         self.factor, self.inputs, self.codes = term.factor, inputs, codes
         self.loc, self.scale, self.constant = model.loc[node], model.scale[node], model.constant[node]
-        self.levels = model.layout.schema.levels[node]
+        self.schema, self.node, self.levels = model.layout.schema, node, model.layout.schema.levels[node]
+        self.has_rsample = ((self.schema.domains and self.schema.domains[node]) or Domain()).is_continuous
         super().__init__(torch.broadcast_shapes(*(parent.shape for parent in inputs + codes)), validate_args=False)
+
+    @constraints.dependent_property(event_dim=0)
+    def support(self) -> constraints.Constraint:
+        return cell_support(self.schema, self.node)
 
     def _given(self, shape: torch.Size) -> Given:
         def stack(parents: list[Tensor]) -> Tensor:
@@ -69,5 +75,18 @@ class _Conditional(Copyable, dist.TorchDistribution):
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         shape = self.shape(torch.Size(sample_shape))
         noise = normal(self.loc, 1, math.prod(shape))
-        value = self.loc + self.scale * self.factor.from_noise(noise, self._given(shape)).view(shape)
+        return self._recorded(self.factor.from_noise(noise, self._given(shape))).view(shape)
+
+    @torch.no_grad()
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        if self.has_rsample:
+            return self.rsample(sample_shape)
+        shape = self.shape(torch.Size(sample_shape))
+        return self._recorded(self.factor.sample(self._given(shape))).view(shape)
+
+    def _recorded(self, standardised: Tensor) -> Tensor:
+        value = self.loc + self.scale * standardised
+        if isinstance(self.factor, Recorded):
+            domain = self.schema.domains_of([self.node], value.device)
+            value = domain.exact(value.double(), self.factor.domains.atom_at(standardised)).to(value.dtype)
         return torch.where(self.constant, self.loc, value)

@@ -7,6 +7,7 @@ from torch.distributions import Transform, constraints
 from ..evaluation.batches import flatten
 from ..evaluation.factorisation import Factorisation
 from ..evaluation.sampling import draw
+from ..evaluation.support import RowSupport
 from ..factors.gaussian import noise_log_prob
 from .copying import Copyable
 
@@ -14,12 +15,14 @@ from .copying import Copyable
 class TreeTransform(Copyable, Transform):
     """Each variable is an increasing function of its own noise, given its parents."""
 
-    domain = codomain = constraints.real_vector
+    domain = constraints.real_vector
     bijective = True
 
     def __init__(self, factorisation: Factorisation, context: Tensor | None, cache_size: int = 0) -> None:
         super().__init__(cache_size)
         self.factorisation, self.context = factorisation, context
+        schema = factorisation.layout.schema
+        self.codomain = RowSupport(schema) if schema.domains else constraints.real_vector
 
     def with_cache(self, cache_size: int = 1) -> "TreeTransform":
         return TreeTransform(self.factorisation, self.context, cache_size)

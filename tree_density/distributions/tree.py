@@ -199,9 +199,11 @@ class TreeDistribution(Copyable, dist.TorchDistribution):
 
     @property
     def transform(self) -> TreeTransform:
-        """The bijection from `base_dist` to this distribution. Every variable must be continuous."""
-        if len(self.factorisation.layout.schema.discrete) or self.factorisation.log_weights is not None:
-            raise NotImplementedError("discrete variables and mixtures cannot be reparameterised; use sample()")
+        """The bijection from `base_dist` to this distribution. No variable may have levels, a grid or atoms."""
+        if not self.factorisation.layout.schema.is_smooth or self.factorisation.log_weights is not None:
+            raise NotImplementedError(
+                "discrete variables, grids, atoms and mixtures cannot be reparameterised; use sample()"
+            )
         return TreeTransform(self.factorisation, self.context)
 
     @property

@@ -90,8 +90,9 @@ class Factorisation:
         """Those of `Layout.number_domains` in standardised units, if there are any."""
         if not self.layout.schema.domains:
             return None
-        domains = Domains(*(field.to(self.loc.device) for field in self.layout.number_domains))
-        return domains.standardised(self.loc[: len(self)], self.scale[: len(self)])
+        return self.layout.number_domains.to(self.loc.device).standardised(
+            self.loc[: len(self)], self.scale[: len(self)]
+        )
 
     @property
     def position(self) -> Tensor:
@@ -139,10 +140,9 @@ class Factorisation:
         rows = torch.addcmul(self.loc[: len(self)], self.scale[: len(self)], columns.T)
         for term, domains in zip(self.terms, self.layout.domains, strict=True) if self.layout.schema.domains else ():
             if isinstance(term.factor, Recorded):  # undo the rounding of the change of units
-                values, domains = rows.T[term.nodes], Domains(*(field.to(rows.device) for field in domains))
-                atom, exact = term.factor.domains.atom_at(columns[term.nodes]), domains.nearest(values.double())
-                exact = exact.where(term.factor.domains.spans(columns[term.nodes]), values)
-                exact = exact.where(atom == 0, pad(domains.atoms, (1, 0)).gather(1, atom))
+                values, standardised = rows.T[term.nodes], columns[term.nodes]
+                exact = domains.to(rows.device).exact(values.double(), term.factor.domains.atom_at(standardised))
+                exact = exact.where(term.factor.domains.contains(standardised), values)
                 rows = rows.index_copy(1, term.nodes, exact.T.to(rows.dtype))
         return rows
 

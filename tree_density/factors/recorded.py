@@ -199,3 +199,10 @@ class Recorded(Factor):
             chosen = order.gather(1, torch.arange(size, device=value.device) * counts // size)
             value, given = value.gather(1, chosen), Given(*(each.take_along_dim(chosen[:, None], 2) for each in given))
         self.base.start(Batch(value + self.domains.step * (uniform(value) - 0.5), given))
+
+
+def continuous_part(factor: Factor) -> Factor:
+    """The factor with no grid and no atoms, which is a smooth map of noise."""
+    if not isinstance(factor, Recorded):
+        return factor
+    return factor.without_atoms() if factor.is_truncated else factor.base

@@ -8,16 +8,18 @@ from torch.distributions import Distribution
 
 from ..data.reading import read_rows
 from ..data.rows import Rows
-from ..distributions.divergence import as_distribution, exact_form, levels_of
+from ..distributions.divergence import as_distribution, domains_of, exact_form, levels_of
 from ..distributions.tree import TreeDistribution
+from ..domain import Domain
 from ..evaluation.gaussian_form import GaussianForm
+from ..evaluation.support import RowSupport
 from ..evaluation.table_form import TableForm
 from ..factors.base import Factor
 from ..information.penalties import Penalty
 from ..models.density import TreeDensity
 from ..models.projection import exact_problem, project_form
 from ..randomness import foreign_draws, seeded
-from ..schema import Discrete
+from ..schema import Discrete, DomainsArgument
 from ..search.constraints import Constraints
 from ..structure import Structure, as_structure
 from ..tensors import whole_number
@@ -34,6 +36,7 @@ def approximate(
     constraints: Constraints | None = None,
     factor: str | type[Factor] | None = None,
     discrete: Discrete = None,
+    domains: DomainsArgument = None,
     penalty: Penalty = "auto",
     smoothing: float | None = None,
     num_samples: int | None = None,
@@ -51,6 +54,7 @@ def approximate(
             axis for each variable.
         factor: By default `"gaussian"` for a Gaussian `g`, and otherwise `"flow"`.
         discrete: By default, read from the support of `g`.
+        domains: By default those of `g`, if it is a model.
         num_samples: By default 100,000, or fewer for more than 200 variables.
 
     The other options are those of `fit`.
@@ -65,7 +69,7 @@ def approximate(
     with torch.inference_mode(False), torch.no_grad():
         g = _single(g)
         size, form = g.event_shape[0], exact_form(g)
-        if isinstance(form, TableForm) or (form is not None and factor in (None, "gaussian")):
+        if isinstance(form, TableForm) or (form is not None and factor in (None, "gaussian") and not domains):
             structure = (
                 _best(g, form, max_parents, constraints, seed) if structure is None else as_structure(structure, size)
             )
@@ -74,17 +78,19 @@ def approximate(
             return model
 
         count = max(5000, min(100_000, 20_000_000 // size)) if num_samples is None else num_samples
+        domains = domains_of(g) if domains is None else domains
         if discrete is None and (levels := levels_of(g)) is not None:
-            known = {node: number for node, number in enumerate(levels) if number}
+            has_domain = range(size) if isinstance(domains, Domain) else domains
+            known = {node: n for node, n in enumerate(levels) if n > 0 or (n and node not in has_domain)}
             discrete = list(known) if -1 in levels else known
         with seeded(seed + 1), foreign_draws():
             x, held_out = (g.sample(torch.Size([rows])) for rows in (whole_number(count, "num_samples", 1), 4096))
-        rows, validation = read_rows(x, discrete, validation=held_out)
+        rows, validation = read_rows(x, discrete, validation=held_out, domains=domains)
 
         def draw(rows_wanted: int) -> Rows:
             with foreign_draws():
                 values = g.sample(torch.Size([rows_wanted]))
-            (valid,) = rows.schema.is_valid(values).all(1).nonzero(as_tuple=True)  # a level may be new
+            (valid,) = RowSupport(rows.schema).check(values).nonzero(as_tuple=True)  # a level may be new
             return replace(rows, values=values[valid[torch.arange(rows_wanted, device=rows.device) % len(valid)]])
 
         return fit_rows(replace(spec, source=draw), rows, validation)

@@ -88,7 +88,12 @@ def report(model: TreeDensity, x: Any = None, *, context: Any = None, weights: A
             else:
                 f.rows(x[:1])  # names a wrong number of columns
             rows = read_rows(
-                drawn if x is None else x, model.discrete, weights, context if f.batch_shape else None, device=device
+                drawn if x is None else x,
+                model.discrete,
+                weights,
+                context if f.batch_shape else None,
+                device=device,
+                domains=model.domains,
             )[0]
             contexts = None if f.context is None else f.context.expand(len(rows), -1)
             if rows.has_missing:

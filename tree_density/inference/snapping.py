@@ -61,12 +61,19 @@ class Snapped(NamedTuple):
             return Snapped(grids, grids, self.is_spread[chosen, :1].expand_as(grids.points))
         return Snapped(grids, self.states.select(chosen), self.is_spread[chosen], self.domains.select(chosen))
 
+    def stretches(self) -> Tensor:
+        """(variables, states, 2): the two edges of each state. They meet at one that stands only for itself."""
+        edges, points = _edges(self.grids, self.domains), self.states.points
+        edges = pad(edges, (0, points.shape[1] - self.size)).unfold(1, 2, 1)
+        return edges.where(self.is_spread[:, :, None], points[:, :, None])
+
     def draw(self, states: Tensor, shares: Tensor) -> Tensor:
-        """For (variables, count) states, the values that lie these `shares` of the way through their cells."""
-        edges, cells = _edges(self.grids, self.domains), states.clamp(max=self.size - 1)
-        values = edges.gather(1, cells).lerp(edges.gather(1, cells + 1), shares)
-        values = values if self.domains is None else self.domains.nearest(values)
-        return values.where(self.is_spread.gather(1, states), self.states.points.gather(1, states))
+        """For (variables, count) states, the values that lie these `shares` of the way through them."""
+        low, high = self.stretches().take_along_dim(states[:, :, None], 1).unbind(2)
+        values = low.lerp(high, shares)
+        if self.domains is None:
+            return values
+        return self.domains.nearest(values).where(self.is_spread.gather(1, states), values)
 
     def state_of(self, values: Tensor) -> Tensor:
         """The states that stand for (variables, count) values."""

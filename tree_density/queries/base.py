@@ -64,6 +64,8 @@ class Atoms(NamedTuple):
     points: Tensor
     """(cells, points), and so are the masses."""
     masses: Tensor
+    edges: Tensor | None = None
+    """(cells, points, 2): the stretch over which each mass is spread, if that is known."""
 
 
 class Engine:

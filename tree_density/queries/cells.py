@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from ..evaluation.factorisation import Factorisation, Term
 from ..factors.base import Factor, Given
-from ..factors.recorded import Recorded
+from ..factors.recorded import continuous_part
 from ..inference.grids import Grids, interpolate
 from ..inference.states import IMPOSSIBLE, exp_or_zero
 from ..tensors import index, per_chunk, recomputed
@@ -132,10 +132,3 @@ class CellFactors:
 
 def _quantiles(factor: Factor, noise: Tensor, given: Given) -> Tensor:
     return continuous_part(factor).from_noise(noise, given)
-
-
-def continuous_part(factor: Factor) -> Factor:
-    """The factor with no grid and no atoms, which is a smooth map of noise."""
-    if not isinstance(factor, Recorded):
-        return factor
-    return factor.without_atoms() if factor.is_truncated else factor.base

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..domain import Domains
 from ..evaluation.factorisation import Factorisation, Term
 from ..inference.states import IMPOSSIBLE, draw_states
 from ..randomness import normal, uniform
@@ -30,6 +31,7 @@ class _Colour(NamedTuple):
     """The factors of their children."""
     owner: Tensor
     """For each variable that is one of `nodes` or a child of one, that one's place."""
+    domains: Domains | None
 
 
 class Gibbs:
@@ -37,7 +39,7 @@ class Gibbs:
 
     def __init__(self, model: Factorisation, open_: np.ndarray) -> None:
         self.model, self.colours = model, []
-        layout, device = model.layout, model.loc.device
+        layout, device, domains = model.layout, model.loc.device, model.domains
         parents, children = np.array(layout.structure.edges, dtype=np.int64).reshape(-1, 2).T
         for colour in np.unique(layout.colours[open_]):
             nodes = open_[layout.colours[open_] == colour]
@@ -47,7 +49,8 @@ class Gibbs:
             owner[children[is_below]] = owner[parents[is_below]]
             terms = model.terms_of(nodes), model.terms_of(children[is_below])
             levels = index(layout.schema.array[nodes, None], device)
-            self.colours.append(_Colour(index(nodes, device), levels, *terms, index(owner, device)))
+            own = None if domains is None else domains.select(index(nodes, device))
+            self.colours.append(_Colour(index(nodes, device), levels, *terms, index(owner, device), own))
 
     @torch.no_grad()
     def labelled(self, values: Tensor, context: Tensor | None) -> Tensor | None:
@@ -94,10 +97,23 @@ class Gibbs:
             if walk:
                 length = uniform(current)
                 step = normal(current) * (length * math.log(_SHORTEST_STEP)).exp() * (2 / sharpness**0.5)
-                proposal = torch.where(colour.levels > 0, (length * colour.levels).floor(), current + step)
+                proposal = torch.where(
+                    colour.levels > 0, (length * colour.levels).floor(), _walk(current, step, colour.domains)
+                )
             offered = scores(proposal := torch.where(missing, proposal, current))
             at_node, below = offered - held
             is_taken = uniform(at_node).log() < sharpness * (at_node + below) - (0 if walk else at_node)
             is_taken |= held.sum(0) == -math.inf
+            if colour.domains is not None:  # a chain may start off a domain, where an inferred one has a finite score
+                is_taken |= ~colour.domains.contains(current)
             current, held = torch.where(is_taken, proposal, current), torch.where(is_taken, offered, held)
         return current
+
+
+def _walk(current: Tensor, step: Tensor, domains: Domains | None) -> Tensor:
+    """A symmetric proposal: whole steps on a grid, and no move to or from an atom that is on none."""
+    if domains is None:
+        return current + step
+    moved = domains.on_grid(current + step + step.sign() * domains.step / 2).to(current.dtype)
+    is_inside = (moved > domains.low - domains.step / 2) & (moved < domains.high + domains.step / 2)
+    return moved.where(is_inside & ~domains.is_apart(moved) & ~domains.is_apart(current), current)

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from ..evaluation.factorisation import Factorisation
+from ..factors.recorded import continuous_part
 from ..inference.grids import Grids
 from ..inference.levels import Levels, depths_and_roots
 from ..inference.snapping import Snapped
 from ..inference.states import StateForest, exp_or_zero
 from ..tensors import index
 from .base import Evidence
-from .cells import BLUR, CellFactors, continuous_part
+from .cells import BLUR, CellFactors
 
 _LINK_CELLS = 1 << 24
 

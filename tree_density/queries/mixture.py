@@ -84,9 +84,9 @@ class MixtureEngine(Engine):
         least = torch.where(needs_grids & isinstance(self.inner, QuadratureEngine), _UNLIKELY, _NEGLIGIBLE)
         for labels, rows, labelled in self._likely(evidence, shares, least):
             weights = shares[labels[:, None], rows].flatten()
-            for cells, points, masses in self.inner.marginals(labelled, node):
+            for cells, points, masses, edges in self.inner.marginals(labelled, node):
                 places = cells // labelled.rows * evidence.rows + rows[cells % len(rows)]
-                yield Atoms(places, points, masses * weights[cells % labelled.rows, None])
+                yield Atoms(places, points, masses * weights[cells % labelled.rows, None], edges)
 
     def _pairs(self, evidence: Evidence, labels: Tensor, rows: Tensor) -> Evidence:
         """Each of `rows` under its own label."""

@@ -7,7 +7,8 @@ a share :math:`a` from a Gaussian approximation :math:`g` to the posterior. By t
 
 .. math:: w = p(\text{observed} \mid \text{missing}) \, f / ((1 - a) f + a g),
 
-which is at most :math:`1 / (1 - a)` times the likelihood, however poor :math:`g` is.
+which is at most :math:`1 / (1 - a)` times the likelihood, however poor :math:`g` is. A draw of :math:`g` is
+rounded to a variable's grid, and one of :math:`f` is spread evenly over its step, so that both have densities.
 """
 
 import contextlib
@@ -23,7 +24,7 @@ from torch.nn.functional import pad
 from ..evaluation.factorisation import Factorisation
 from ..evaluation.sampling import complete
 from ..inference.states import IMPOSSIBLE, draw_states
-from ..randomness import normal
+from ..randomness import normal, uniform
 from ..tensors import index, per_chunk
 from .base import Evidence, has_evidence_below
 from .linearisation import Linearisation
@@ -43,6 +44,7 @@ class Proposal:
     def __init__(self, model: Factorisation, evidence: Evidence, wanted: Tensor, with_gaussian: bool) -> None:
         self.model, self.evidence, self.wanted = model, evidence, wanted
         self.linearisation: Linearisation | None = None
+        self.domains = model.domains
         self.most_rows, observed = evidence.rows, ~evidence.values.isnan()
         if model.log_weights is not None:
             self.group, self.groups = torch.zeros_like(wanted, dtype=torch.long), 1
@@ -82,7 +84,8 @@ class Proposal:
             noise = normal(values, len(model), len(rows), from_gaussian).double()
             drawn = (gaussian.mean[:, :, None] + gaussian.deviations(noise)).to(values.dtype)
             drawn = pad(drawn, (0, count - from_gaussian), value=math.nan)
-            start = torch.where(gaussian.missing[:, :, None], drawn, values)
+            recorded = drawn if self.domains is None else self.domains.nearest(drawn.flatten(1)).view_as(drawn)
+            start = torch.where(gaussian.missing[:, :, None], recorded.to(values.dtype), values)
         particles = complete(model.labelled, start.flatten(1), context)
         scores = model.labelled.node_log_probs(pad(particles, (0, 0, 0, 1)), context).view_as(values)
         scores, particles = scores.nan_to_num(IMPOSSIBLE).clamp(min=IMPOSSIBLE), particles.detach().view_as(values)
@@ -95,8 +98,21 @@ class Proposal:
         cancelled = (scores - scores.detach()) * self.wanted[:, rows, None]
         log_weights = by_group(torch.where(values[:, :, :1].isnan(), cancelled, scores)) + log_ratio
         if gaussian is not None:
-            share = from_gaussian / count
-            odds = by_group(gaussian.log_densities(particles) - scores.detach() * gaussian.missing[:, :, None])
+            share, is_open, points, own = (
+                from_gaussian / count,
+                gaussian.missing[:, :, None],
+                particles,
+                scores.detach(),
+            )
+            if (domains := self.domains) is not None:
+                low, high, step = (field[:, :, None] for field in domains[:3])
+                points = drawn.where(~drawn.isnan(), particles + step * (uniform(particles) - 0.5))
+                is_outside = ((drawn < low - step / 2) | (drawn > high + step / 2)) & is_open
+                log_weights = log_weights + by_group(is_outside * IMPOSSIBLE)
+                own = own.masked_fill(
+                    domains.is_apart(particles.flatten(1)).view_as(own), -IMPOSSIBLE
+                )  # g is never there
+            odds = by_group(gaussian.log_densities(points) - own * is_open)
             log_weights = log_weights - (odds + math.log(share)).logaddexp(odds.new_tensor(math.log(1 - share)))
         log_weights = log_weights.nan_to_num(IMPOSSIBLE).clamp(min=IMPOSSIBLE)
         return torch.cat([particles.nan_to_num(0, 0, 0), labels[None]]), log_weights

@@ -193,7 +193,10 @@ class QuadratureEngine(Engine):
         is_needed = has_evidence_below(self.model, ~evidence.values.isnan() | wanted[:, None])
         for found in self._solve(evidence, is_needed, None if node is None else torch.where(wanted, 0.05, 1.0)):
             chosen = found.is_final & wanted[found.trees.nodes]
-            yield Atoms(found.trees.cells[chosen], found.snapped.states.points[chosen], found.masses[chosen])
+            points, edges = found.snapped.states.points[chosen], None
+            if node is not None:
+                edges = found.snapped.select(chosen).stretches()
+            yield Atoms(found.trees.cells[chosen], points, found.masses[chosen], edges)
 
     def sample(self, evidence: Evidence, count: int) -> Tensor:
         rows = evidence.values.flatten()[:, None].repeat(1, count)

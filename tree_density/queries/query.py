@@ -7,6 +7,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..evaluation.batches import batch_shape
 from ..evaluation.factorisation import Factorisation
@@ -117,9 +118,18 @@ class Query:
         return answers[0] if len(answers) == 1 and not self._routes else self._in_order(torch.cat(answers, -1))
 
     def log_evidence(self) -> Tensor:
+        inferred = [bool(domain and domain.is_inferred) for domain in self.model.layout.schema.domains]
+        is_inferred = index(inferred, self.loc.device).bool()[:, None]
+
         def answer(engine: Engine, evidence: Evidence) -> Tensor:
+            missing, is_possible = evidence.values.isnan(), None
+            if (domains := self.model.domains) is not None:  # an engine would search long for mass that is not there
+                is_allowed = missing | domains.contains(evidence.values) | is_inferred
+                values = evidence.values.where(is_allowed, domains.nearest(evidence.values).to(evidence.values))
+                evidence, is_possible = evidence._replace(values=values), is_allowed.all(0)
             scores = engine.log_evidence(evidence)
-            missing = evidence.values.isnan()
+            if is_possible is not None:
+                scores = scores.where(is_possible, IMPOSSIBLE)
             if len(self.model.layout.schema.continuous):
                 scores = scores - self.scale.log() @ (~missing).to(self.scale.dtype)
             return scores.masked_fill(scores < IMPOSSIBLE / 2, -math.inf).masked_fill(missing.all(0), 0)
@@ -143,7 +153,7 @@ class Query:
         sums, shares = (
             values.new_zeros(count, values.numel(), dtype=torch.float64) for count in (3 * with_moments, size)
         )
-        for cells, points, masses in engine.marginals(evidence, node):
+        for cells, points, masses, _ in engine.marginals(evidence, node):
             cells, points, masses = cells - (node or 0) * evidence.rows, points.T.double(), masses.T.double()
             if with_moments:
                 weighted = masses * points
@@ -189,27 +199,34 @@ class Query:
         best, spread = self._each(answer, (2, len(levels)), 1 + size // 32)
         return self._rows(best.T), spread.T * self.scale
 
-    def atoms(self, node: int) -> tuple[Tensor, Tensor]:
-        """One continuous variable's marginal, as (rows, atoms) increasing points and their masses, in float64."""
+    def atoms(self, node: int) -> tuple[Tensor, Tensor, Tensor]:
+        """One continuous variable's marginal, in float64: (rows, atoms) increasing points, their masses, and edges.
+
+        The last are those of `Atoms`, with NaN where the engine does not know them.
+        """
         found, start = [], 0
         for engine, evidence in self._tasks():
             (known,) = (~evidence.values[node].isnan()).nonzero(as_tuple=True)
-            values = evidence.values[node, known].double()
-            found.append((start + known, values, torch.ones_like(values)))
-            for cells, points, masses in engine.marginals(evidence, node):
+            values = evidence.values[node, known, None].double().expand(-1, 3)
+            found.append((start + known, values, torch.ones_like(values[:, 0])))
+            for cells, points, masses, edges in engine.marginals(evidence, node):
                 rows = (cells - node * evidence.rows)[:, None].expand_as(points)
                 is_kept = (masses > 0) & evidence.values[node].isnan()[rows]
-                found.append((start + rows[is_kept], points[is_kept].double(), masses[is_kept].double()))
+                places = pad(points[is_kept].double()[:, None], (0, 2), value=math.nan)
+                if edges is not None:
+                    places[:, 1:] = edges[is_kept]
+                found.append((start + rows[is_kept], places, masses[is_kept].double()))
             start += evidence.rows
-        rows, points, masses = (torch.cat(field) for field in zip(*found, strict=True))
-        order = points.argsort()
+        rows, places, masses = (torch.cat(field) for field in zip(*found, strict=True))
+        order = places[:, 0].argsort()
         order = order[rows[order].argsort(stable=True)]
         counts = rows.bincount(minlength=start)[:, None]
         steps = torch.arange(max(2, int(counts.max())), device=rows.device)
         chosen = order[counts.cumsum(0) - counts + steps.minimum(counts - 1)]  # padding repeats the last point
         masses = masses[chosen] * (steps < counts)
-        points = points[chosen] * self.scale[node] * ~self.model.constant[node] + self.loc[node]
-        return self._in_order(points.T).T, self._in_order(masses.T / masses.sum(1)).T
+        places = places[chosen] * self.scale[node] * ~self.model.constant[node] + self.loc[node]
+        places = self._in_order(places.movedim(0, -1)).movedim(-1, 0)
+        return places[:, :, 0], self._in_order(masses.T / masses.sum(1)).T, places[:, :, 1:]
 
     def sample(self, count: int) -> Tensor:
         """(count, rows, variables)."""
