@@ -160,7 +160,10 @@ class Domains(NamedTuple):
 
     def rounding(self, values: Tensor) -> Tensor:
         """How far float32 may have moved a value. On a grid, it is at least a small part of a step."""
-        return torch.maximum(_ROUNDING * (values.abs() + self.zero.abs()), 1e-3 * self.step)
+        reach = _ROUNDING * (values.abs() + self.zero.abs())
+        if values.dtype == torch.float64:  # which tells cells apart where float32 cannot
+            reach = torch.minimum(reach, 0.501 * self.step.where(self.step > 0, math.inf))
+        return torch.maximum(reach, 1e-3 * self.step)
 
     def on_grid(self, values: Tensor) -> Tensor:
         """The nearest points of the grids, within the bounds or not."""

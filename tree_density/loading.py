@@ -24,7 +24,10 @@ def load(
         raise ValueError(f"{path} uses the factor {name.removeprefix('custom:')}; pass that class as factor=")
     try:
         information = tensors.pop("table.information").clone() if "table" in description else None
-        density = rebuild(description, tensors, factor if name.startswith("custom:") else None).to(device)
+        build = rebuild
+        if "scales" in description or (information is not None and description["format"] == 2):
+            from .table.migration import migrated as build
+        density = build(description, tensors, factor if name.startswith("custom:") else None).to(device)
         if information is None:
             return density
         from .table.model import TableModel

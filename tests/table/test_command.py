@@ -1,4 +1,5 @@
 import io
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -24,15 +25,21 @@ def output(*arguments, **options):
     return pd.read_csv(io.StringIO(result.stdout), keep_default_na=False, **options)
 
 
-@pytest.fixture
-def folder(people, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+@pytest.fixture(scope="module")
+def fitted(people, tmp_path_factory):
+    source = tmp_path_factory.mktemp("fitted") / "data.csv"
     data = people[["height", "weight", "member"]].head(300).assign(id=range(300))
     data["=kind"] = data.member.map({True: "=1+1", False: "plain"})
-    data.assign(height=data.height.mask(data.index % 10 == 0)).to_csv("data.csv", index=False, float_format="%.3f")
-    result = run("fit", "data.csv", "-o", "model", "--config", CONFIGS / "fast.toml", "--max-steps", 20)
+    data.assign(height=data.height.mask(data.index % 10 == 0)).to_csv(source, index=False, float_format="%.3f")
+    result = run("fit", source, "-o", source.with_name("model"), "--config", CONFIGS / "fast.toml", "--max-steps", 20)
     assert (result.exit_code, result.stdout) == (0, "")
     assert 'note: set aside: "id"' in result.stderr
+    return source.parent
+
+
+@pytest.fixture
+def folder(fitted, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(fitted, tmp_path, dirs_exist_ok=True))
     return tmp_path
 
 
@@ -67,6 +74,7 @@ def test_formulas_are_written_as_text_and_read_back(folder):
 
 @pytest.mark.parametrize("name", ["best", "exact"])
 def test_the_shipped_configurations_fit(folder, name):
+    pd.read_csv("data.csv").dropna().head(100).to_csv("data.csv", index=False)
     assert run("fit", "data.csv", "-o", name, "--config", CONFIGS / f"{name}.toml", "--max-steps", 20).exit_code == 0
     assert len(output("sample", name)) == 10
 

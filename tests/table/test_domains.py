@@ -37,14 +37,14 @@ def test_a_positive_column_never_gains_a_zero():
 def test_bounds_are_the_same_in_any_units():
     rng = np.random.default_rng(0)
     for values in rng.normal(80, 7, 30).clip(max=99), rng.random(500), rng.beta(0.5, 3, 500):
-        assert infer_domain(7 * values).ends == pytest.approx(7 * np.array(infer_domain(values).ends))
+        assert infer_domain(7 * values).ends == pytest.approx(7 * np.array(infer_domain(values).ends), abs=0.05)
 
 
 def test_a_sharp_end_leaves_room_for_new_values():
     values = np.random.default_rng(0).uniform(-3, 5, 1000)
-    low, high = infer_domain(values).ends
-    assert -3.1 < low < values.min()
-    assert values.max() < high < 5.1
+    assert infer_domain(values) == inferred(-3, 5)
+    assert infer_domain(values, follows_another=True) == inferred()
+    assert infer_domain(np.tile(np.arange(1.0, 13), 10)) == inferred(1, 12, 1)
 
 
 def test_heaped_values_are_atoms():

@@ -2,6 +2,7 @@ import pandas as pd
 import pytest
 
 import tree_density as td
+from tests.helpers import START
 
 pytestmark = pytest.mark.filterwarnings("ignore::tree_density.table.model.TableNote")
 
@@ -13,7 +14,8 @@ def clean(people):
 
 
 def fitted(path, **reading):
-    model = td.fit_table(path, structure=[("height", "spend")], factor="gaussian", reading=td.Reading(**reading))
+    options = {"structure": [("height", "spend")], "factor": "gaussian", "training": START}
+    model = td.fit_table(path, reading=td.Reading(**reading), **options)
     return model.sample(20, seed=0).astype({"joined": "datetime64[s]"})
 
 
@@ -81,7 +83,7 @@ def test_ambiguous_and_broken_files_are_refused(text, message, tmp_path):
 
 def test_negatives_as_accounts_write_them(tmp_path):
     (path := tmp_path / "data.csv").write_text("a,b\n(1.5),x\n2.5-,x\n7,y\n")
-    assert td.fit_table(path).impute(path).a.tolist() == [-1.5, -2.5, 7]
+    assert td.fit_table(path, training=START).impute(path).a.tolist() == [-1.5, -2.5, 7]
 
 
 def test_levels_that_look_like_slips_are_pointed_out():
@@ -91,7 +93,7 @@ def test_levels_that_look_like_slips_are_pointed_out():
 
 def test_parquet_keeps_its_types(people, tmp_path):
     people.head(100).to_parquet(tmp_path / "data.parquet")
-    assert td.fit_table(tmp_path / "data.parquet", structure=[]).sample(3).dtypes.equals(people.dtypes)
+    assert td.fit_table(tmp_path / "data.parquet", structure=[], training=START).sample(3).dtypes.equals(people.dtypes)
 
 
 def test_na_is_a_missing_cell_in_a_file_but_none_is_a_level(tmp_path):

@@ -69,9 +69,10 @@ def test_columns_are_matched_by_name_and_new_levels_score_low(table, people):
         table.sample(1, given={"group": "x"})
 
 
-def test_queries_and_conditional_samples_agree_with_the_truth(table):
+def test_queries_and_conditional_samples_agree_with_the_truth(table, people):
     answer = table.query("height", given={"group": "é"})
-    assert (answer["mean"], answer["std"], answer["quantiles"][0.95]) == pytest.approx((180, 5, 188.2), abs=0.7)
+    assert (answer["mean"], answer["std"]) == pytest.approx((180, 5), abs=0.7)
+    assert answer["quantiles"][0.95] == pytest.approx(people.height[people.group == "é"].quantile(0.95), abs=0.7)
     assert table.query("group", given={"height": 190})["é"] > 0.97
     assert table.query("country") == {"Peru": 1}
     assert table.query("joined")["mean"].year == 2021

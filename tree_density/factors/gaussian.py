@@ -80,6 +80,15 @@ class LinearGaussian(Factor):
         if self.log_scale.effects is not None:
             Dispersion(self.log_scale, self._ratios, expect, 1.0).fit_levels(sweeps=1)
             self._widen(fit)
+        if batch.value.dtype == torch.float64:
+            self._resolve(batch)
+
+    def _resolve(self, batch: Batch) -> None:
+        """Moments lose a scale under the smallest, which residuals in float64 still show: seconds among years."""
+        is_exact = self.is_exact
+        shortfall = self.residual(batch.value, batch.given)[0].square().mean(1).log() / 2
+        is_resolved = is_exact & (shortfall > math.log(SMALLEST_SCALE)) & (shortfall < 0)
+        self.log_scale.bias.add_(shortfall.where(is_resolved, 0)[:, None, None])
 
     def maximise(self, expect: Expectation, smoothing: float | None) -> None:
         """Conditional maximisation: least squares weighted by the present precisions, and then the scales.

@@ -183,19 +183,21 @@ class TreeDensity(nn.Module):
         io.write(path, self.description(), self.state_dict())
 
 
+def arguments(description: dict[str, Any], factor: type[Factor] | None) -> dict[str, Any]:
+    """Those of the `TreeDensity` with this description. `factor` is the class of a user's own factors."""
+    return {
+        "structure": Structure(description["parents"], description["names"]),
+        "factor": factor or description["factor"],
+        "discrete": {node: count for node, count in enumerate(description["levels"]) if count},
+        "domains": {node: Domain(**fields) for node, fields in description["domains"]},
+        **{key: description[key] for key in ("context_size", "components", "discrete_factor", "width")},
+    }
+
+
 def rebuild(description: dict[str, Any], tensors: dict[str, Tensor], factor: type[Factor] | None) -> TreeDensity:
-    """The model with this description and `state_dict`. `factor` is the class of a user's own factors."""
+    """The model with this description and `state_dict`."""
     with seeded(0), torch.device("cpu"):
-        model = TreeDensity(
-            Structure(description["parents"], description["names"]),
-            factor=factor or description["factor"],
-            discrete={node: count for node, count in enumerate(description["levels"]) if count},
-            context_size=description["context_size"],
-            components=description["components"],
-            discrete_factor=description["discrete_factor"],
-            domains={node: Domain(**fields) for node, fields in description["domains"]},
-            width=description["width"],
-        )
+        model = TreeDensity(**arguments(description, factor))
     model.to(tensors["loc"].dtype).load_state_dict(tensors)
     model.history = [(step, gain) for step, gain in description["history"]]
     return model

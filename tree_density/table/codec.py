@@ -8,6 +8,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from ..domain import Domain
 from .columns import Category, Column, Number
 from .frames import Frame, as_cell
 from .kinds import listed
@@ -16,7 +17,7 @@ from .reading import Reading
 
 class Encoded(NamedTuple):
     values: Tensor
-    """(rows, columns) float32. A level that is not known is NaN here."""
+    """(rows, columns). A level that is not known is NaN here."""
     log_jacobians: np.ndarray
     unknown: np.ndarray
     """How many such levels each row has."""
@@ -29,9 +30,13 @@ class Codec:
         self.discrete = {
             place: max(2, len(column.template)) for place, column in enumerate(columns) if isinstance(column, Category)
         }
-        self.with_atoms = [
-            place for place, column in enumerate(columns) if isinstance(column, Number) and column.scale.knots
-        ]
+        self.numbers = {place: column for place, column in enumerate(columns) if isinstance(column, Number)}
+        self.dtype = np.float64 if any(column.needs_float64 for column in self.numbers.values()) else np.float32
+
+    @property
+    def domains(self) -> dict[int, Domain]:
+        """In the core's units."""
+        return {place: column.units.domain(column.domain) for place, column in self.numbers.items()}
 
     def place(self, name: Hashable) -> int:
         if name in self.names:
@@ -51,12 +56,15 @@ class Codec:
         pairs = zip(self.columns, self.name_in(frame), strict=True)
         return [column.typed(frame.array(name), reading, frame.is_text) for column, name in pairs]
 
-    def encode(
-        self, arrays: Sequence[pa.Array], places: np.random.Generator | Sequence[float] | None = None
-    ) -> Encoded:
-        """`places` says where in their intervals the values of atoms fall: at random, as listed, or in the middle."""
+    def checked(self, arrays: Sequence[pa.Array]) -> Sequence[pa.Array]:
+        """Rows to fit must lie in the domains that were declared."""
+        for place, column in self.numbers.items():
+            column.check(arrays[place])
+        return arrays
+
+    def encode(self, arrays: Sequence[pa.Array]) -> Encoded:
         rows = len(arrays[0])
-        values = np.empty((len(arrays), rows), dtype=np.float32)
+        values = np.empty((len(arrays), rows), dtype=self.dtype)
         log_jacobians, unknown = np.zeros(rows), np.zeros(rows, dtype=np.int16)
         for number, (column, array) in enumerate(zip(self.columns, arrays, strict=True)):
             if isinstance(column, Category):
@@ -65,11 +73,7 @@ class Codec:
                     values[number, is_unknown], unknown = np.nan, unknown + is_unknown
                 continue
             assert isinstance(column, Number)
-            place: Any = 0.5
-            if places is not None and number in self.with_atoms:
-                is_random = isinstance(places, np.random.Generator)
-                place = places.uniform(1e-6, 1 - 1e-6, rows) if is_random else places[self.with_atoms.index(number)]  # type: ignore[union-attr,index]
-            encoded, log_jacobian = column.encode(array, place)
+            encoded, log_jacobian = column.encode(array)
             np.clip(encoded, -1e30, 1e30, out=values[number], casting="same_kind")
             if np.any(log_jacobian):
                 log_jacobians += np.where(np.isnan(encoded), 0, log_jacobian)
@@ -79,7 +83,7 @@ class Codec:
         """The row that holds only the `given` cells, and each of those as one typed cell."""
         if not isinstance(given, Mapping | None):
             raise TypeError(f"given must map column names to values, not be {given!r}")
-        row, cells = np.full(len(self.columns), np.nan, dtype=np.float32), {}
+        row, cells = np.full(len(self.columns), np.nan, dtype=self.dtype), {}
         for name, value in (given or {}).items():
             column = self.columns[place := self.place(name)]
             try:
@@ -87,6 +91,7 @@ class Codec:
             except ValueError as error:
                 raise ValueError(f'column "{name}" is a {column.kind}, so it cannot be given as {value!r}') from error
             if isinstance(column, Number):
+                column.check(cell)
                 row[place] = column.encode(cell)[0][0]
             elif isinstance(column, Category):
                 row[place] = column.encode(cell)[0]

@@ -4,20 +4,23 @@ import base64
 import datetime
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import torch
 
+from ..domain import Domain, Domains
 from .frames import distinct, is_text
 from .reading import Reading
-from .scales import Scale
 from .text import Text
+from .units import Units, decimals, on_grid
 
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _DAY = 86_400
+_STEPS_IN_FLOAT32 = 1 << 20  # farther from 0, its rounding is a fair part of a step
 
 
 @dataclass
@@ -33,7 +36,8 @@ class Column:
         raise NotImplementedError
 
     @property
-    def detail(self) -> str:
+    def seen(self) -> str:
+        """What the training rows held, in words."""
         raise NotImplementedError
 
     def typed(self, array: pa.Array, reading: Reading, is_from_file: bool) -> pa.Array:
@@ -43,15 +47,13 @@ class Column:
     def decode(self, values: np.ndarray) -> pa.Array:
         raise NotImplementedError
 
-    def best(self, values: np.ndarray, spread: np.ndarray) -> pa.Array:
-        """The cells that stand for the core's best values."""
-        return self.decode(values)
-
     def description(self) -> dict[str, Any]:
         batch, sink = pa.record_batch([self.template], names=["levels"]), pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, batch.schema) as stream:
             stream.write(batch)
-        fields = {key: value.description() if isinstance(value, Scale) else value for key, value in vars(self).items()}
+        fields = {
+            key: asdict(value) if isinstance(value, Domain | Units) else value for key, value in vars(self).items()
+        }
         name = self.name if isinstance(self.name, str | int | float | tuple) else str(self.name)
         return fields | {"name": name, "template": base64.b64encode(sink.getvalue()).decode()}
 
@@ -64,7 +66,9 @@ def column_from(description: dict[str, Any]) -> Column:
         "name": tuple(name) if isinstance(name, list) else name,
         "template": template,
     }
-    return Number(scale=Scale.rebuild(fields.pop("scale")), **fields) if "scale" in fields else Category(**fields)
+    if "domain" not in fields:
+        return Category(**fields)
+    return Number(domain=Domain(**fields.pop("domain")), units=Units(**fields.pop("units")), **fields)
 
 
 @dataclass
@@ -84,7 +88,7 @@ class Category(Column):
         )
 
     @property
-    def detail(self) -> str:
+    def seen(self) -> str:
         more = f" and {len(self.template) - 5} more" * (len(self.template) > 5)
         return ", ".join(map(str, self.levels[:5])) + more
 
@@ -123,7 +127,11 @@ class Category(Column):
 
 @dataclass
 class Number(Column):
-    scale: Scale
+    domain: Domain
+    """In the column's own units, which for dates and times are seconds."""
+    units: Units
+    extremes: list[float] | None
+    """Of the training rows. A table from a file of format 2 does not know them."""
     decimal: str | None = None
     date_format: str | None = None
     """These say how the column was written, if it came as text."""
@@ -136,17 +144,37 @@ class Number(Column):
     def kind(self) -> str:
         if self.is_time:
             return "date" if is_date(self.template.type) else "time"
-        return "number" if self.scale.decimals != 0 else "count" if self.scale.low >= 0 else "integer"
+        least = self.domain.ends[0] if self.extremes is None else self.extremes[0]
+        return "number" if decimals(self.domain) != 0 else "count" if least >= 0 else "integer"
 
     @property
-    def detail(self) -> str:
-        scale = self.scale
+    def seen(self) -> str:
+        return " to ".join(map(self._written, self.extremes or ()))
+
+    @property
+    def allowed(self) -> str:
+        """Its domain, in words."""
+        if not self.is_time:
+            return str(self.domain)
+        ends = ("from", self.domain.low), ("until", self.domain.high)
+        phrases = [" ".join(f"{word} {self._written(end)}" for word, end in ends if end is not None)]
+        if self.domain.step:
+            phrases.append(f"in steps of {datetime.timedelta(seconds=self.domain.step)}".removesuffix(", 0:00:00"))
+        if count := len(self.domain.point_masses):
+            phrases.append(f"with {count} point masses" if count > 1 else "with a point mass")
+        return ", ".join(filter(None, phrases)) or "any time"
+
+    def _written(self, value: float) -> str:
         if self.is_time:
-            return f"in steps of {datetime.timedelta(seconds=scale.step)}" if scale.step else ""
-        phrases = [f"from {scale.low:.6g}"] * (scale.low > -1e300) + [f"to {scale.high:.6g}"] * (scale.high < 1e300)
-        phrases += [f"in steps of {scale.step:g}"] * (scale.step not in (0, 1))
-        atoms = f"a point mass at {scale.atoms[0]:g}" if len(scale.atoms) == 1 else f"{len(scale.atoms)} point masses"
-        return " ".join(phrases + [f"with {atoms}"] * bool(scale.atoms))
+            return str(self.from_floats(np.array([value]))[0]).removesuffix(" 00:00:00")
+        return f"{value:.6g}" if self.domain.step is None else f"{value:.12g}"
+
+    @property
+    def needs_float64(self) -> bool:
+        """Whether float32 cannot resolve its grid."""
+        if self.extremes is None or self.domain.step is None:
+            return self.extremes is None
+        return max(abs(end - self.units.centre) for end in self.extremes) > _STEPS_IN_FLOAT32 * self.domain.step
 
     def typed(self, array: pa.Array, reading: Reading, is_from_file: bool) -> pa.Array:
         array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
@@ -164,16 +192,45 @@ class Number(Column):
             )
         return array
 
-    def encode(self, array: pa.Array, place: np.ndarray | float = 0.5) -> tuple[np.ndarray, np.ndarray | float]:
+    def floats(self, array: pa.Array) -> np.ndarray:
+        """As `as_floats`. A narrow float stands for the point of the grid that it is the nearest to."""
+        values = as_floats(self.name, array)
+        if self.domain.step is None or array.type not in (pa.float16(), pa.float32()):
+            return values
+        points = on_grid(values, self.domain)
+        return np.where(np.abs(points - values) <= 2 * precision(array.type) * np.abs(values), points, values)
+
+    def encode(self, array: pa.Array) -> tuple[np.ndarray, np.ndarray | float]:
         """The core's values, and the log-Jacobians. A date's density is for a day."""
-        values, log_jacobian = self.scale.encode(as_floats(self.name, array), place)
-        return values, log_jacobian + math.log(_DAY) * is_date(self.template.type)
+        values = self.floats(array)
+        log_jacobian = math.log((_DAY if is_date(self.template.type) else 1) / self.units.unit)
+        if log_jacobian and len(atoms := np.array(self.domain.point_masses)):
+            # An atom that is on no grid scores a probability, which has no units.
+            apart = atoms[on_grid(atoms, self.domain) != atoms] if self.domain.step else atoms
+            return self.units.to_core(values), log_jacobian * ~np.isin(values, apart)
+        return self.units.to_core(values), log_jacobian
+
+    def check(self, array: pa.Array) -> None:
+        """Raise an error that names the first cell outside a domain that was declared."""
+        if self.domain.is_inferred:
+            return
+        values, domains = self.floats(array), Domains.of([self.units.domain(self.domain)], "cpu")
+        is_outside = ~domains.contains(torch.tensor(self.units.to_core(values))[None])[0].numpy() & ~np.isnan(values)
+        if is_outside.any():
+            row = int(is_outside.argmax())
+            cell = f"holds {array[row]} in row {row}" if len(array) > 1 else f"cannot be {array[row]}"
+            raise ValueError(f'column "{self.name}" {cell}, which is outside its domain: {self.allowed}')
+
+    def exact(self, values: np.ndarray) -> np.ndarray:
+        """The values of the domain that the core's floats stand for."""
+        numbers = on_grid(self.units.from_core(values), self.domain).clip(*self.domain.ends)
+        if not len(atoms := np.array(self.domain.point_masses)):
+            return numbers
+        slots = Domains.of([self.units.domain(self.domain)], "cpu").atom_at(torch.tensor(values)[None])[0].numpy()
+        return np.where(slots > 0, atoms[slots - 1], numbers)
 
     def decode(self, values: np.ndarray) -> pa.Array:
-        return self.from_floats(self.scale.rounded(self.scale.decode(values, is_draw=True)))
-
-    def best(self, values: np.ndarray, spread: np.ndarray) -> pa.Array:
-        return self.from_floats(self.scale.rounded(self.scale.best(values, spread)))
+        return self.from_floats(self.exact(values))
 
     def from_floats(self, values: np.ndarray) -> pa.Array:
         """The inverse of `as_floats`."""
@@ -197,6 +254,11 @@ class Number(Column):
 
 def is_numeric(kind: pa.DataType) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+
+
+def precision(kind: pa.DataType) -> float:
+    """The relative precision to which numbers of this type are stored."""
+    return float(np.finfo(kind.to_pandas_dtype() if pa.types.is_floating(kind) else float).eps)
 
 
 def is_date(kind: pa.DataType) -> bool:

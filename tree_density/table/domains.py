@@ -1,6 +1,7 @@
 """Reading a `Domain` from a column of numbers: its grid, its point masses and its bounds."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -13,16 +14,21 @@ _RAREST_ATOM = 0.001  # as a share of the rows that do not hold the commonest va
 _STRAY_SHARE = 0.001  # so few rows off a grid do not hide it
 _END_SHARE, _END_ROWS = 0.03, 10  # the outermost rows, which show whether the values crowd against an end
 _TIED_END = 5, 20  # the least and the most rows that must hold the very end, for it to be a bound
+_TREND_ROWS, _TREND_SHARE = 2000, 0.8  # the share of a column's variance that a trend explains
 _SIGN_REACH = 3  # in ranges of the values. Farther from them, a bound at 0 would change nothing.
 
 
-def infer_domain(values: np.ndarray, precision: float = 2.0**-52, has_natural_zero: bool = True) -> Domain:
+def infer_domain(
+    values: np.ndarray, precision: float = 2.0**-52, has_natural_zero: bool = True, follows_another: bool = False
+) -> Domain:
     """The domain that the values show.
 
     Args:
         values: Float64, with NaN for a missing cell.
         precision: The relative precision to which they were stored.
         has_natural_zero: Whether their sign means anything, which a date's does not.
+        follows_another: Whether they follow another column closely. A sharp end may then be only where that
+            column stops, and a trend must be free to go on past it.
     """
     values = values[~np.isnan(values)]
     if len(values) > _SAMPLE_ROWS:
@@ -38,15 +44,28 @@ def infer_domain(values: np.ndarray, precision: float = 2.0**-52, has_natural_ze
         counts = np.bincount(places, counts).astype(np.int64)
     if len(points) < 2:
         return Domain(step=step or None, origin=points[0] if step else None, is_inferred=True)
-    counts = counts / _repeats(points, counts, step)
-    is_atom = _atoms(points, counts, step)
-    low = _lower_bound(points, counts, is_atom[0], step, has_natural_zero)
-    high = -_lower_bound(-points[::-1], counts[::-1], is_atom[-1], step, has_natural_zero)
+    distinct = counts / _repeats(points, counts, step)
+    is_atom = _atoms(points, distinct, step)
+    # Values that fill their grid evenly, as months do, are not merely repeated rows.
+    weights = counts if (np.diff(points) < 1.5 * step).all() else distinct
+    low = _lower_bound(points, weights, is_atom[0], step, has_natural_zero, follows_another)
+    high = -_lower_bound(-points[::-1], weights[::-1], is_atom[-1], step, has_natural_zero, follows_another)
     origin = None
     if step:
         offset = round(points[0] * 10**decimals) % round(step * 10**decimals) / 10**decimals
         low, high, origin = round(float(low), decimals), round(float(high), decimals), offset or None
     return Domain(low + 0.0, high + 0.0, step or None, points[is_atom] + 0.0, origin=origin, is_inferred=True)
+
+
+def following(columns: Sequence[np.ndarray]) -> np.ndarray:
+    """Whether each column is nearly a linear function of one of the others."""
+    sample = np.ma.masked_invalid([column[:: len(column) // _TREND_ROWS + 1] for column in columns])
+    sample -= sample.mean(1, keepdims=True)
+    values, is_observed = (sample / np.abs(sample).max(1, keepdims=True)).filled(0), ~np.ma.getmaskarray(sample)
+    squares = values**2 @ is_observed.T  # over the rows that show both columns
+    is_close = (values @ values.T) ** 2 > _TREND_SHARE * squares * squares.T
+    np.fill_diagonal(is_close, False)
+    return np.asarray(is_close.any(1))
 
 
 def _grid(points: np.ndarray, precision: float) -> tuple[float, int]:
@@ -90,19 +109,27 @@ def _counts_nearby(points: np.ndarray, counts: np.ndarray, step: float) -> np.nd
     return level
 
 
-def _lower_bound(points: np.ndarray, counts: np.ndarray, is_atom: bool, step: float, has_natural_zero: bool) -> float:
+def _lower_bound(
+    points: np.ndarray, counts: np.ndarray, is_atom: bool, step: float, has_natural_zero: bool, follows_another: bool
+) -> float:
     """An end that the values crowd against, or else a sign that none crosses, or else -inf."""
     least, rows, ranks = points[0], counts.sum(), counts.cumsum()
     if is_atom or counts[0] >= np.clip(_END_SHARE * rows, *_TIED_END):
         return least
-    room = math.inf
-    if rows >= 10 * _END_ROWS:
+    bound = -math.inf
+    if rows >= 10 * _END_ROWS and not follows_another:
         outer = max(_END_ROWS, _END_SHARE * rows)
         inner, lower, upper = points[np.searchsorted(ranks, [outer, rows / 4, 3 * rows / 4])]
         spacing = (inner - least) / outer
         if spacing <= 4 * (upper - lower) / rows:  # at least half as dense as in the middle
-            room = 3 * spacing  # the true end is a few spacings farther out
+            bound = _roundest(least - 3 * spacing, least)  # the true end is up to a few spacings farther out
     if has_natural_zero and 0 <= least <= _SIGN_REACH * (points[-1] - least):
         # The end cell of a grid takes the whole tail, so it must not be a 0 that never occurs.
-        room = min(room, max(0, least - step / 100))
-    return least - (room // step * step if step and room < math.inf else room)
+        bound = max(bound, min(least, step / 100))
+    return least - ((least - bound) / step + 1e-3) // 1 * step if step and bound > -math.inf else bound
+
+
+def _roundest(low: float, high: float) -> float:
+    """The number in this range that has the fewest digits."""
+    candidates = (round(float(low + high) / 2, digits) for digits in range(-308, 309))
+    return next((number for number in candidates if low <= number <= high), high)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..domain import Domain
 from ..fitting.fit import fit
 from ..information.pairs import mutual_information
 from ..search.constraints import Constraints
@@ -32,6 +33,7 @@ def fit_table(
     categorical: Iterable[Hashable] = (),
     numeric: Iterable[Hashable] = (),
     ignore: Iterable[Hashable] = (),
+    domains: Domain | Mapping[Any, Domain] | None = None,
     reading: Reading | None = None,
     stream: bool | None = None,
     **options: Any,
@@ -43,6 +45,7 @@ def fit_table(
         categorical: Columns to treat as categories, whatever they hold.
         numeric: Columns to treat as numbers, even if they look like IDs or take few values.
         ignore: Columns to leave out.
+        domains: In place of those inferred: a mapping from columns to domains, or one for every column of numbers.
         reading: What the reader cannot tell of a file.
         stream: Whether to read a file in parts, and keep its rows on disk. By default, if it is large.
         options: Those of `fit`, with names in place of indices in `structure`, and in `constraints` if it is a
@@ -61,26 +64,26 @@ def fit_table(
 
     if isinstance(weight_name, str) and weight_name in frame.names:
         ignore.append(weight_name)
-    found = Inference(frame, reading, categorical, numeric, ignore)
+    found = Inference(frame, reading, categorical, numeric, ignore, {} if domains is None else domains)
     for note in found.notes:
         warnings.warn(note, TableNote, stacklevel=2)
-    places, values = np.random.default_rng(0), None
+    values = None
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) if is_streamed else nullcontext() as folder:
         if folder is not None:
             values = encoded_on_disk(
                 Frame.parts(data, reading), found.columns, reading, Path(folder) / "rows", note_weights
             )
         codec = Codec(found.columns)
-        resident = codec.encode(found.arrays, places).values
+        resident = codec.encode(codec.checked(found.arrays)).values
         if values is None:
             note_weights(frame)
         if weights:
             options["weights"] = np.concatenate(weights)
         if options.get("validation") is not None:
-            options["validation"] = codec.encode(
-                codec.typed(Frame.of(options["validation"], reading), reading), places
-            ).values
-        density = fit(resident if values is None else values, discrete=codec.discrete, **_with_places(options, codec))
+            held_out = codec.typed(Frame.of(options["validation"], reading), reading)
+            options["validation"] = codec.encode(codec.checked(held_out)).values
+        options |= {"discrete": codec.discrete, "domains": codec.domains}
+        density = fit(resident if values is None else values, **_with_places(options, codec))
     information = _information(resident, codec, None if is_streamed else options.get("weights"))
     # How a file is laid out belongs to that file. How its cells are spelled belongs to the data.
     spelling = Reading(date_format=reading.date_format, missing=reading.missing)

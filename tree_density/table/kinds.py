@@ -2,20 +2,22 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Hashable
-from dataclasses import dataclass, field
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..domain import Domain
 from ..schema import MAX_LEVELS
-from .columns import Category, Column, Number, as_floats, is_numeric
+from .columns import Category, Column, Number, as_floats, is_numeric, precision
+from .domains import following, infer_domain
 from .frames import Frame, distinct, is_text
 from .reading import Reading
-from .scales import Scale
 from .text import Text
+from .units import Units, decimals
 
 FEW_VALUES = 6
 """Numbers that take no more values than this are categories."""
@@ -31,6 +33,7 @@ class Inference:
     categorical: Collection[Hashable]
     numeric: Collection[Hashable]
     ignore: Collection[Hashable]
+    domains: Domain | Mapping[Hashable, Domain]
     columns: list[Column] = field(default_factory=list)
     arrays: list[pa.Array] = field(default_factory=list)
     set_aside: dict[Hashable, str] = field(default_factory=dict)
@@ -38,12 +41,19 @@ class Inference:
 
     def __post_init__(self) -> None:
         frame = self.frame
-        for option in "categorical", "numeric", "ignore":
-            for name in getattr(self, option):
+        if not isinstance(self.domains, Domain | Mapping):
+            raise TypeError(f"domains must be a td.Domain, or map column names to them, not {self.domains!r}")
+        self.named = {} if isinstance(self.domains, Domain) else self.domains
+        options = {"categorical": self.categorical, "numeric": self.numeric, "ignore": self.ignore}
+        for option, names in (options | {"domains": self.named}).items():
+            for name in names:
                 if name not in frame.names:
                     raise ValueError(f'{option} names "{name}", but the columns are {listed(frame.names)}')
         if both := set(self.categorical) & set(self.numeric):
             raise ValueError(f'column "{both.pop()}" is listed as both categorical and numeric')
+        if both := set(self.named) & {*self.categorical, *self.ignore}:
+            raise ValueError(f'column "{both.pop()}" has a domain, so it cannot be categorical or ignored')
+        self.numeric = {*self.numeric, *self.named}
         if not len(frame):
             raise ValueError("the table has no rows")
         arrays = {name: frame.array(name) for name in frame.names if name not in self.ignore}
@@ -56,6 +66,7 @@ class Inference:
         self.decimal = self.reading.decimal or (marks.pop() if len(marks) == 1 else None)
         for name, array in arrays.items():
             self._add(name, array, texts.get(name))
+        self._give_domains()
         if self.set_aside:
             reasons = "; ".join(f'"{name}" ({reason})' for name, reason in self.set_aside.items())
             self.notes.append(f"set aside: {reasons}. To model one, list it in categorical or numeric")
@@ -85,7 +96,7 @@ class Inference:
         elif (is_numeric(array.type) or pa.types.is_temporal(array.type)) and name not in self.categorical:
             column = self._number(name, array, dtype, date_format)
         elif name in self.numeric:
-            raise ValueError(f'column "{name}" is listed as numeric, but holds {array.type}')
+            raise ValueError(f'column "{name}" must hold numbers, but holds {array.type}')
         else:
             column = self._category(name, array, dtype)
         if isinstance(column, str):
@@ -120,20 +131,30 @@ class Inference:
             return self._category(name, array, dtype)  # only keys are that long, and floats would merge them
         if len(np.unique(values[:256])) <= FEW_VALUES + 1:  # which rules out most columns without a full pass
             count = pc.count_distinct(array).as_py()
-            if count == 1 or (
+            if (count == 1 and name not in self.named) or (
                 count <= min(FEW_VALUES, present / 3) and name not in self.numeric and is_numeric(array.type)
             ):
                 return self._category(name, array, dtype)
-        precision = float(np.finfo(array.type.to_pandas_dtype() if pa.types.is_floating(array.type) else float).eps)
-        scale = Scale.of(values, precision, has_natural_zero=is_numeric(array.type))
-        if (
-            scale.decimals == 0
-            and is_numeric(array.type)
-            and name not in self.numeric
-            and _is_id(name, values, present)
-        ):
+        if is_numeric(array.type) and name not in self.numeric and _is_id(name, values, present):
             return "IDs"
-        return Number(name, pa.array([], array.type), dtype, scale, self.decimal, date_format)
+        extremes = [float(np.fmin.reduce(values)), float(np.fmax.reduce(values))]
+        template, units = pa.array([], array.type), Units.of(values)
+        return Number(name, template, dtype, Domain(), units, extremes, self.decimal, date_format)
+
+    def _give_domains(self) -> None:
+        pairs = [
+            (column, array)
+            for column, array in zip(self.columns, self.arrays, strict=True)
+            if isinstance(column, Number)
+        ]
+        numbers = [as_floats(column.name, array) for column, array in pairs]
+        for (column, array), values, follows in zip(pairs, numbers, following(numbers) if pairs else (), strict=True):
+            if column.name in self.named:
+                _declare(column, self.named[column.name])
+            elif isinstance(self.domains, Domain) and not column.is_time:
+                _declare(column, self.domains)
+            else:
+                column.domain = infer_domain(values, precision(array.type), not column.is_time, follows)
 
     def _category(self, name: Hashable, array: pa.Array, dtype: str | None) -> Column | str:
         values, places = distinct(array)
@@ -158,6 +179,17 @@ class Inference:
         return Category(name, values.sort(), dtype)
 
 
+def _declare(column: Number, domain: Domain) -> None:
+    """A column of integers stays whole, unless the domain has a grid of fractions."""
+    if not isinstance(domain, Domain):
+        raise TypeError(f'the domain of column "{column.name}" must be a td.Domain, not {domain!r}')
+    is_integer = pa.types.is_integer(column.template.type)
+    column.domain = replace(domain, step=1, origin=0) if is_integer and domain.step is None else domain
+    column.domain.checked(f'"{column.name}"')
+    if is_integer and decimals(column.domain) != 0:
+        column.template, column.dtype = pa.array([], pa.float64()), None
+
+
 def _twins(levels: list[str]) -> list[str]:
     """Two levels that differ only in their case, spacing or last full stop, if there are any."""
     seen: dict[str, str] = {}
@@ -174,7 +206,7 @@ def _is_id(name: Hashable, values: np.ndarray, present: int) -> bool:
     if not (is_dense or (present >= 5 and _ID_NAME.search(str(name)))):
         return False
     return all(
-        len(np.unique(observed := sample[~np.isnan(sample)])) >= 0.95 * len(observed)
+        len(np.unique(observed := sample[~np.isnan(sample)])) >= 0.95 * len(observed) and not (observed % 1).any()
         for sample in (values[:4096], values)
     )
 

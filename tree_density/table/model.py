@@ -16,9 +16,10 @@ import torch
 
 from .. import io
 from ..distributions.tree import TreeDistribution
+from ..domain import Domain
 from ..dot import to_dot
 from ..models.density import TreeDensity
-from ..randomness import seeded, uniform
+from ..randomness import seeded
 from ..tensors import whole_number
 from . import showing
 from .codec import Codec
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
-_STRATA = 5
 _DRAWS_FOR_ONE_ROW = 1 << 18
 """The most importance draws for `given`, which is a single row."""
 _DRAWS_AT_UNIT_TOLERANCE = 0.2
@@ -67,6 +67,11 @@ class TableModel:
     @property
     def kinds(self) -> dict[Hashable, str]:
         return {column.name: column.kind for column in self.codec.columns}
+
+    @property
+    def domains(self) -> dict[Hashable, Domain]:
+        """Of each number, in its own units, and of each date or time, in seconds."""
+        return {column.name: column.domain for column in self.codec.numbers.values()}
 
     @property
     def edges(self) -> list[tuple[Hashable, Hashable]]:
@@ -105,39 +110,20 @@ class TableModel:
             scores = log_jacobians
             for rows in (~has_missing, has_missing) if has_missing.any() else (slice(None),):
                 scores[rows] += f.log_prob(values[rows]).cpu().numpy()
-            if self.codec.with_atoms and not has_missing.all():
-                scores[~has_missing] = self._over_atoms(f, [array.filter(~has_missing) for array in arrays])
         return scores + unknown * math.log(0.01 / self.rows)
-
-    def _over_atoms(self, f: TreeDistribution, arrays: list[pa.Array]) -> np.ndarray:
-        """An atom's probability is an integral over its interval. These points form a Latin hypercube."""
-        columns, scores = np.arange(len(self.codec.with_atoms)), []
-        for stratum in range(_STRATA):
-            places = (stratum * (1 + columns % (_STRATA - 1)) + columns) % _STRATA
-            values, log_jacobians, _ = self.codec.encode(arrays, ((places + 0.5) / _STRATA).tolist())
-            scores.append(f.log_prob(values).cpu().numpy() + log_jacobians)
-        return np.logaddexp.reduce(scores) - math.log(_STRATA)
 
     def sample(self, n: int, given: Mapping[Hashable, Any] | None = None, seed: int | None = None) -> Any:
         """`n` new rows, which all hold the `given` cells."""
         count, (evidence, cells) = whole_number(n, "n"), self.codec.evidence(given, self.reading)
         with self._asking(seed, _DRAWS_FOR_ONE_ROW) as f:
-            draws = (f.condition(evidence) if cells else f).sample((count,)).T
+            draws = (f.condition(evidence) if cells else f).sample((count,)).T.cpu().numpy()
             arrays = {
                 column.name: cells[place].take(np.zeros(count, dtype=np.int32))
                 if place in cells
-                else self._drawn(place, draws[place])
+                else column.decode(draws[place])
                 for place, column in enumerate(self.codec.columns)
             }
         return build(self.backend, arrays, {column.name: column.dtype for column in self.codec.columns})
-
-    def _drawn(self, place: int, draws: torch.Tensor) -> pa.Array:
-        column, values = self.codec.columns[place], draws.cpu()
-        if isinstance(column, Number):
-            values, scale = values.double(), column.scale
-            if len(values) and 0 < scale.step < 1e-6 * scale.unit * values.abs().max():  # finer than float32
-                values *= 1 + 1.2e-7 * (uniform(values) - 0.5)
-        return column.decode(values.numpy())
 
     def impute(
         self,
@@ -172,15 +158,17 @@ class TableModel:
         self, values: torch.Tensor, missing: np.ndarray, draws: int | None, seed: int | None
     ) -> list[dict[int, pa.Array]]:
         """For each draw, the values for each column's missing cells."""
-        masks = {place: torch.from_numpy(mask) for place, mask in enumerate(missing) if mask.any()}
         with self._asking(seed) as f:
-            if draws is not None:
-                found = f.condition(values).query.on_coarse_grids().sample(whole_number(draws, "draws", least=1)).cpu()
-                return [
-                    {place: self._drawn(place, draw[rows, place]) for place, rows in masks.items()} for draw in found
-                ]
-            best = torch.stack(f.condition(values).query.on_coarse_grids().best_values()).double().cpu()
-        return [{place: self.codec.columns[place].best(*best[:, rows, place].numpy()) for place, rows in masks.items()}]
+            query = f.condition(values).query.on_coarse_grids()
+            if draws is None:
+                tables = query.best_values()[0][None]
+            else:
+                tables = query.sample(whole_number(draws, "draws", least=1))
+        columns = [(place, column) for place, column in enumerate(self.codec.columns) if missing[place].any()]
+        return [
+            {place: column.decode(table[missing[place], place]) for place, column in columns}
+            for table in tables.cpu().numpy()
+        ]
 
     def query(self, column: Hashable, given: Mapping[Hashable, Any] | None = None) -> dict[Any, Any]:
         """A category's probability of each level, or a number's `mean`, `std` and `quantiles`."""
@@ -192,14 +180,15 @@ class TableModel:
                 probabilities = marginal.probs[: len(coded.template)].double()
                 return dict(zip(coded.levels, (probabilities / probabilities.sum()).tolist(), strict=True))
             assert isinstance(coded, Number)
-            levels = (torch.arange(20_000, device=self.density.loc.device) + 0.5) / 20_000
-            values = coded.scale.rounded(coded.scale.decode(marginal.icdf(levels).double().cpu().numpy(), is_draw=True))
-        if place in cells:
-            values = as_floats(column, cells[place])
-        summary = np.array([values.mean(), *np.quantile(values, QUANTILES, method="nearest")])
+            if place in cells:
+                summary, spread = as_floats(column, cells[place]).repeat(1 + len(QUANTILES)), 0.0
+            else:
+                points = coded.exact(marginal.icdf(QUANTILES).cpu().numpy())
+                summary = np.append(coded.units.from_core(marginal.mean.cpu().numpy()), points)
+                spread = float(marginal.variance.double().sqrt()) * coded.units.unit
         mean, *quantiles = (coded.from_floats(summary) if coded.is_time else summary).tolist()
-        spread = datetime.timedelta(seconds=values.std()) if coded.is_time else float(values.std())
-        return {"mean": mean, "std": spread, "quantiles": dict(zip(QUANTILES, quantiles, strict=True))}
+        std = datetime.timedelta(seconds=spread) if coded.is_time else spread
+        return {"mean": mean, "std": std, "quantiles": dict(zip(QUANTILES, quantiles, strict=True))}
 
     def plot(self, kind: str = "structure", data: Any = None) -> "Figure":
         """A picture: `"structure"`, `"information"`, `"training"`, or `"samples"` beside `data`."""

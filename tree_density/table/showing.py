@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..models.density import TreeDensity
 from .codec import Codec
-from .columns import Category, as_floats
+from .columns import Category, Number, as_floats
 
 _YEAR = 365.2425 * 86_400
 
@@ -22,13 +22,14 @@ class Summary:
     ):
         edges, mixture = len(density.structure.edges), f", {density.components} components" * (density.components > 1)
         self.title = f"TableModel of {rows:,} rows: {len(codec.names)} columns, {edges} edges{mixture}"
-        self.lines = [("column", "kind", "parents (nats)", "values")]
+        self.lines = [("column", "kind", "parents (nats)", "seen", "domain")]
         for column, parents, weights in zip(codec.columns, density.structure.parents, information, strict=True):
             heaviest = sorted(((float(weights[parent]), parent) for parent in parents), reverse=True)
             shown = [f"{codec.names[parent]} ({weight:.2f})" for weight, parent in heaviest[:3]]
             shown += [f"+{len(parents) - 3}"] * (len(parents) > 3)
-            self.lines.append((str(column.name), column.kind, ", ".join(shown), column.detail))
-        self.lines += [(str(name), "set aside", "", reason) for name, reason in set_aside.items()]
+            allowed = column.allowed if isinstance(column, Number) else ""
+            self.lines.append((str(column.name), column.kind, ", ".join(shown), column.seen, allowed))
+        self.lines += [(str(name), "set aside", "", reason, "") for name, reason in set_aside.items()]
 
     def text(self) -> str:
         lines = [[cell if cell.isprintable() else repr(cell) for cell in line] for line in self.lines]

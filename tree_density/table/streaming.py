@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +13,10 @@ import pyarrow.parquet
 
 from ..schema import MAX_LEVELS
 from .codec import Codec
-from .columns import Category, Column, Number, as_floats
+from .columns import Category, Column, Number
 from .frames import Frame
 from .reading import Reading, is_parquet
+from .units import on_grid
 
 LARGE_CELLS, LARGE_BYTES = 1 << 25, 1 << 27
 _SAMPLE_CELLS = 1 << 22
@@ -51,28 +53,28 @@ def encoded_on_disk(
     chunks: Iterator[Frame], columns: list[Column], reading: Reading, path: Path, visit: Callable[[Frame], None]
 ) -> np.memmap:
     """The matrix of all the rows. `columns` gain whatever levels and extremes the sample lacked."""
-    codec, places, start = Codec(columns), np.random.default_rng(0), 0
+    codec, start = Codec(columns), 0
     with path.open("wb") as file:
         for chunk in chunks:
             try:
-                arrays = codec.typed(chunk, reading)
+                arrays = codec.checked(codec.typed(chunk, reading))
                 for column, array in zip(columns, arrays, strict=True):
                     _widen(column, array)
             except ValueError as error:
                 raise ValueError(f"counting rows from row {start:,}: {error}") from error
-            codec.encode(arrays, places).values.contiguous().numpy().tofile(file)
+            codec.encode(arrays).values.contiguous().numpy().tofile(file)
             visit(chunk)
             start += len(chunk)
-    return np.memmap(path, np.float32, "r", shape=(start, len(columns)))
+    return np.memmap(path, codec.dtype, "r", shape=(start, len(columns)))
 
 
 def _widen(column: Column, array: pa.Array) -> None:
     if isinstance(column, Number):
-        values, scale = as_floats(column.name, array), column.scale
-        scale.low, scale.high = (
-            float(np.fmin.reduce(values, initial=scale.low)),
-            float(np.fmax.reduce(values, initial=scale.high)),
-        )
+        values, domain = np.append(column.floats(array), column.extremes or []), column.domain
+        column.extremes = [float(np.fmin.reduce(values)), float(np.fmax.reduce(values))]
+        if domain.is_inferred:
+            least, most = on_grid(np.array(column.extremes), domain)
+            column.domain = replace(domain, low=min(least, domain.ends[0]), high=max(most, domain.ends[1]))
     elif isinstance(column, Category) and (is_new := column.encode(array) < 0).any():
         old, new = (
             labels.dictionary_decode() if pa.types.is_dictionary(labels.type) else labels
