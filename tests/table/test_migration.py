@@ -34,7 +34,7 @@ def test_it_keeps_its_columns_edges_and_mean_score(stored):
 
 def test_it_keeps_its_probabilities(stored):
     table, record = stored
-    drawn = table.sample(3000, seed=0)
+    drawn = table.sample(5000, seed=0)
     assert {event: drawn.eval(event).mean() for event in record["shares"]} == pytest.approx(record["shares"], abs=0.03)
     if table.density.structure.max_parents > 1:  # whose queries would draw again, and at length
         return
