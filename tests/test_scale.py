@@ -117,7 +117,12 @@ def test_a_streamed_file_keeps_levels_that_its_sample_lacks(suffix, tmp_path):
     data.loc[rows - 8 :, "kind"] = list("cdefghij")
     getattr(data, f"to_{suffix}")(path := tmp_path / f"data.{suffix}", index=False)
     model = td.fit_table(
-        path, stream=True, structure=[("kind", "size")], factor="gaussian", reading=td.Reading(separator=",")
+        path,
+        stream=True,
+        structure=[("kind", "size")],
+        factor="gaussian",
+        domains=td.Domain(),
+        reading=td.Reading(separator=","),
     )
     assert model.query("kind") == pytest.approx(data.kind.value_counts(normalize=True).to_dict(), abs=3e-5)
     assert model.query("size", {"kind": "a"})["mean"] == pytest.approx(data["size"][data.kind == "a"].mean(), abs=1e-3)
