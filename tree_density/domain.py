@@ -181,6 +181,7 @@ class Domains(NamedTuple):
         middles = ((self.atoms[:, 1:] + self.atoms[:, :-1]) / 2).contiguous()
         slots = torch.searchsorted(middles, values.detach().to(middles.dtype).nan_to_num().contiguous())
         reach = torch.minimum(self.rounding(values), self.step.where(self.step > 0, math.inf) / 2)
+        reach = reach.maximum(2 * torch.finfo(values.dtype).eps * (values.abs() + self.zero.abs()))
         return (slots + 1) * ((values - self.atoms.gather(1, slots)).abs() <= reach)
 
     def spans(self, values: Tensor) -> Tensor:

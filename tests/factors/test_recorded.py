@@ -133,7 +133,7 @@ def test_only_an_inferred_domain_leaves_other_rows_possible():
 def test_a_saved_model_keeps_its_domains(options, tmp_path):
     x = torch.poisson(torch.rand(300, 1).expand(-1, 3) * 9)
     domains = {0: td.Domain(0, step=1, atoms=[0]), 1: td.Domain(0, 50)}
-    model = td.fit(x, domains=domains, training=BRIEF, **options)
+    model = td.fit(x, discrete=[], domains=domains, training=BRIEF, **options)
     model.save(tmp_path / "model")
     loaded = td.load(tmp_path / "model")
     assert loaded.domains == domains and torch.equal(loaded().log_prob(x), model().log_prob(x))

@@ -47,6 +47,12 @@ class Given(NamedTuple):
     """(nodes, slots, rows): the codes of the discrete parents, as floats."""
 
 
+class ScoredGiven(Given):
+    """A `Given` that comes with its continuous parents' normal scores, found once for each variable."""
+
+    scores: Tensor
+
+
 class Batch(NamedTuple):
     """Training rows, as a factor sees them."""
 

@@ -1,6 +1,7 @@
 """Continuous nodes with a conditional normalising flow: any skew, modes, spread and tails."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ _LOCS = (-1.5, -1.0, -0.5, 0.0, 0.5, 1.0, 1.5, 0.0)
 _WEIGHTS = (0.0100, 0.0775, 0.2404, 0.3440, 0.2404, 0.0775, 0.0100, 0.0002)
 _SCALES = (0.8232,) * 7 + (3.0,)
 _WILD = 6.0
+_WIDEST = 2.5  # in normal scores. Past the data a value grows exponentially in its score, so a wider component is wild.
 
 
 class Flow(NetworkFactor):
@@ -32,19 +34,24 @@ class Flow(NetworkFactor):
     """
 
     mass_parts = 5
+    widest: Tensor
+    """The most that the log-scale of a component can be."""
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape, outputs=3 * len(_LOCS), linear_outputs=1)
         self.trend = LinearGaussian(shape, fixed=True)
         self.warp = MarginalTransform(shape.nodes)
         self.copula = LinearGaussian(shape, fixed=True)
+        self.register_buffer("widest", torch.full((shape.nodes, 1, 1), 9.0))
         origin = [*map(math.log, _WEIGHTS), *_LOCS, *map(math.log, _SCALES)]
         with torch.no_grad():
             self.network.last.bias.copy_(torch.tensor(origin)[:, None])
 
     def _mixture(self, inputs: Tensor, codes: Tensor) -> Mixture:
         logits, loc, log_scale = self.network(Given(inputs, codes)).chunk(3, 1)
-        return Mixture(logits.log_softmax(1), loc + self.linear(inputs, codes), log_scale.clamp(-9, 9))
+        return Mixture(
+            logits.log_softmax(1), loc + self.linear(inputs, codes), log_scale.clamp(min=-9).minimum(self.widest)
+        )
 
     def prepare(self, value: Tensor, given: Given) -> tuple[Tensor, ...]:
         """Maps 1 to 3."""
@@ -120,3 +127,8 @@ class Flow(NetworkFactor):
         for factor, used in (self.trend, detrend), (self.copula, ~exact):
             for layer in factor.loc, factor.log_scale:
                 layer.keep(used)
+        self.widest.copy_((math.log(_WIDEST) - self.copula.log_scale.bias).clamp(0, 9))
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        state.setdefault(prefix + "widest", torch.full_like(self.widest, 9))  # formats 1 and 2 had no other limit
+        super()._load_from_state_dict(state, prefix, *rest)

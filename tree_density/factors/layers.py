@@ -7,6 +7,8 @@ from torch.nn.functional import silu
 from ..randomness import generator
 from .base import Given, Shape
 
+WIDE, _RAMPS = 64, 8
+
 
 class Linear(nn.Module):
     """For each node, a linear function of its continuous inputs plus an effect for each parent level.
@@ -79,21 +81,30 @@ class Linear(nn.Module):
 
 
 class Network(nn.Module):
-    """For each node, a perceptron with two hidden layers. It starts very near zero."""
+    """For each node, a perceptron with two hidden layers. It starts very near zero.
+
+    In a wide model it also reads each input piecewise linearly, as ramps over equal shares of a standard normal.
+    """
 
     def __init__(self, shape: Shape, outputs: int, hidden: int | None = None) -> None:
         super().__init__()
         hidden = hidden or shape.width
         fan_in = max(1, shape.inputs + shape.parent_levels.shape[1])
-        # Steep first-layer units, with their bends spread over the data, learn sharp links quickly.
-        self.first = Linear.of(shape, hidden).randomise(2 / fan_in**0.5, 2)
+        # Steep first-layer units, with their bends spread over the data, learn sharp links quickly. Ramps do so too.
+        gain, ramps = (0.5, _RAMPS * shape.inputs) if shape.width >= WIDE else (2, 0)
+        self.first = Linear.of(shape, hidden).randomise(gain / fan_in**0.5, gain)
+        self.ramps = Linear(shape.nodes, ramps, hidden, None).randomise(gain / ramps**0.5, 0) if ramps else None
         self.second = Linear(shape.nodes, hidden, hidden, None).randomise(0.7 / hidden**0.5, 0.1)
         self.last = Linear(shape.nodes, hidden, outputs, None).randomise(1e-4, 0)
 
     def forward(self, given: Given) -> Tensor:
         # Bounded inputs give bounded outputs, however far out a parent lies.
-        hidden = silu(self.first(soft_clamp(given.inputs, 5), given.codes))
-        return self.last(silu(self.second(hidden)))
+        hidden = self.first(soft_clamp(given.inputs, 5), given.codes)
+        if self.ramps is not None:
+            middles = torch.arange(1 - _RAMPS, _RAMPS, 2, dtype=hidden.dtype, device=hidden.device)[:, None]
+            ranks = (given.inputs * 0.5**0.5).erf()[:, :, None] * _RAMPS
+            hidden = hidden + self.ramps((ranks - middles).clamp_(-1, 1).flatten(1, 2))
+        return self.last(silu(self.second(silu(hidden))))
 
 
 def soft_clamp(values: Tensor, bound: float) -> Tensor:

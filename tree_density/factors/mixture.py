@@ -93,6 +93,8 @@ class Mixture(NamedTuple):
             moved = torch.where(trusted, newton, torch.where(solved, value, (low + high) / 2))
             last_move, value = (moved - value).abs() * 0.9, moved
             result[cells] = value[0]
+            if torch.jit.is_tracing():  # a trace would freeze which cells are finished, and when
+                continue
             if iteration >= 2 if value.device.type == "cpu" else iteration % 12 == 11:  # a GPU must wait
                 (left,) = (~solved[0] & (last_move[0] > 0)).nonzero(as_tuple=True)
                 if not len(left):

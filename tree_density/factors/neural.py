@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Normal
 
-from .base import Batch, Factor, Given, Shape
+from .base import Batch, Factor, Given, ScoredGiven, Shape
 from .gaussian import LinearGaussian, normal_log_prob
 from .layers import Linear, Network, soft_clamp
 from .marginal_transform import MarginalTransform
@@ -28,7 +28,7 @@ class NetworkFactor(Factor):
         if not self.slots:
             return given
         parents, context = given.inputs[:, : self.slots], given.inputs[:, self.slots :]
-        scores = self.parent_warp.curve.scores(parents)[0]
+        scores = given.scores if isinstance(given, ScoredGiven) else self.parent_warp.curve.scores(parents)[0]
         return Given(torch.cat([scores, context], 1) if context.shape[1] else scores, given.codes)
 
     def log_prob(self, value: Tensor, given: Given) -> Tensor:

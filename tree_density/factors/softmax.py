@@ -41,7 +41,24 @@ class Softmax(NetworkFactor):
         return draw_category(self.log_probabilities(self.scored(given)))[:, 0].to(given.inputs.dtype)
 
     def start(self, batch: Batch) -> None:
-        """Bayes' rule, with one Gaussian for each level's inputs and naive Bayes for discrete parents."""
+        """Bayes' rule, tempered as far as rows that it has not seen demand: it is often overconfident."""
+        value, (inputs, codes), _ = batch
+
+        def assign(evidence: Tensor, log_prior: Tensor, trust: Tensor) -> None:
+            self.linear.assign(evidence * trust)
+            self.linear.bias.add_(log_prior)
+
+        trusts, scores = inputs.new_tensor([0, 0.25, 0.5, 0.75, 1]), []
+        seen, unseen = slice(0, None, 2), slice(1, 4096, 2)
+        estimate = self._bayes_rule(Batch(value[:, seen], Given(inputs[..., seen], codes[..., seen])))
+        scored = self.scored(Given(inputs[..., unseen], codes[..., unseen]))
+        for trust in trusts:
+            assign(*estimate, trust)
+            scores.append(self.prepared_log_prob(value[:, unseen], *scored).sum(1))
+        assign(*self._bayes_rule(batch), trusts[torch.stack(scores).argmax(0), None, None])
+
+    def _bayes_rule(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The evidence's coefficients, and the log-prior. Inputs are Gaussian in each level, and codes independent."""
         inputs = soft_clamp(self.scored(batch.given).inputs, 10).double()
         nodes, width, length = inputs.shape
         size, value = self.padding.shape[1], batch.value.long()
@@ -60,17 +77,7 @@ class Softmax(NetworkFactor):
             joint = torch.zeros_like(self.linear.effects, dtype=inputs.dtype)
             joint.flatten(1).scatter_add_(1, cells.flatten(1), inputs.new_ones(()).expand_as(cells.flatten(1)))
             coefficients.append(((joint / prior + size) / (joint.sum(1, keepdim=True) + size)).log())
-        evidence = torch.cat(coefficients, 2).masked_fill(self.padding, 0)
-        log_prior = prior.log().masked_fill(self.padding, 0)
-
-        def score(trust: Tensor) -> Tensor:
-            self.linear.assign(evidence * trust)
-            self.linear.bias.add_(log_prior)
-            return self.log_prob(batch.value[:, :2048], Given(*(tensor[..., :2048] for tensor in batch.given))).sum(1)
-
-        # Where its assumptions fail, Bayes' rule is overconfident.
-        trusts = inputs.new_tensor([0, 0.25, 0.5, 0.75, 1])
-        score(trusts[torch.stack([score(trust) for trust in trusts]).argmax(0), None, None])
+        return torch.cat(coefficients, 2).masked_fill(self.padding, 0), prior.log().masked_fill(self.padding, 0)
 
 
 def draw_category(log_probabilities: Tensor) -> Tensor:

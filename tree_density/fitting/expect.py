@@ -182,7 +182,7 @@ def _missing_cells(view: Factorisation, rows: Rows, state: Rows | None, copies: 
         return query.sample(copies)
     start, is_missing = query.sample(1)[0] if state is None else state.values, rows.values.isnan()
     gibbs, draws = Gibbs(view, np.flatnonzero(rows.summary.has_missing)), []
-    columns, context, _ = Columns.of(view, replace(rows, values=start))
+    columns, context, *_ = Columns.of(view, replace(rows, values=start))
     columns = columns[:-1]
     for sweep in range(_BURN_IN + copies):
         columns = gibbs.sweep(columns, is_missing.T, context)

@@ -67,10 +67,10 @@ def maximise(spec: Spec, rows: Rows, held_out: Rows | None = None, counts: PairC
     if rows.labels is not None:
         set_mixing(model, rows.labels.bincount(rows.row_weights, model.components))
     if to_train:
-        tasks = _tasks(view, to_train, rows, spec)
+        tasks, transforms = _tasks(view, to_train, rows, spec)
         if spec.training.max_steps != 0 and (held_out is not None or can_split(rows)):
             parts = split(rows, spec.seed) if held_out is None else (rows.resident, held_out)
-            model.history = train_nodes(view, tasks, *parts, spec, rows.processes)
+            model.history = train_nodes(view, tasks, transforms, *parts, spec, rows.processes)
     return model
 
 
@@ -121,6 +121,7 @@ def _blank_model(spec: Spec, rows: Rows, components: int) -> TreeDensity:
             discrete=schema,
             context_size=0 if rows.context is None else rows.context.shape[1],
             components=components,
+            width=spec.width,
             discrete_factor="table" if spec.discrete_factor == "auto" else spec.discrete_factor,
         )
     model.to(rows.device, rows.dtype)
@@ -150,9 +151,12 @@ def _needed_cells(term: Term, is_observed: Tensor) -> Tensor:
     return torch.where((is_observed[family].all(1).sum(1) >= least)[:, None], family, family[:, :1])
 
 
-def _tasks(view: Factorisation, terms: list[Term], rows: Rows, spec: Spec) -> list[Task]:
-    """The nodes to train, in blocks that fit the cache. Unless they are `spec.present`, each gets its start."""
-    sample = Columns.of(view, rows.sample(min(_START_ROWS, max(4096, (1 << 26) // len(view)))))
+def _tasks(view: Factorisation, terms: list[Term], rows: Rows, spec: Spec) -> tuple[list[Task], Curve | None]:
+    """The nodes to train, in blocks that fit the cache. Unless they are `spec.present`, each gets its start.
+
+    The transforms by which networks read their parents come too, if they are new.
+    """
+    sample = Columns.of(view, rows.sample(min(_START_ROWS, max(4096, (1 << 22) // len(view)))))
     observed = sample.values if sample.is_observed is None else sample.values.where(sample.is_observed, torch.nan)
     steps = torch.cat([grid_steps(block) for block in observed.split(per_chunk(observed.shape[1], rows.device))])
     steps[rows.schema.discrete] = 0
@@ -162,10 +166,11 @@ def _tasks(view: Factorisation, terms: list[Term], rows: Rows, spec: Spec) -> li
         for module in term.factor.modules()
         if term.slots and isinstance(module, NetworkFactor)
     ]
+    transforms = None
     if networks and spec.present is None:  # they read their parents through marginal transforms
         dequantised = sample.values + steps[:, None] * (uniform(sample.values) - 0.5)
         curves = (fit_transform(block)[0] for block in dequantised.split(per_chunk(4096, rows.device)))
-        transforms = [torch.cat(tensors) for tensors in zip(*curves, strict=True)]
+        transforms = Curve(*(torch.cat(tensors) for tensors in zip(*curves, strict=True)))
         for factor, parents in networks:
             factor.parent_warp.assign(Curve(*(tensor[parents] for tensor in transforms)))
     steps[rows.schema.recorded] = 0  # these are scored and read as they were recorded
@@ -174,9 +179,10 @@ def _tasks(view: Factorisation, terms: list[Term], rows: Rows, spec: Spec) -> li
         width = 256 * (term.factor.cost + term.parents.shape[1] + view.layout.context_size)
         sizes = [span.stop - span.start for span in spans(len(term.nodes), per_chunk(width, rows.device, 1 << 20))]
         tasks += [_task(block, steps, sample, spec.uses_available_cases) for block in term.split(sizes)]
+    sample = sample.scored(transforms)
     for task in tasks if spec.present is None else ():
         _start(task, sample)
-    return tasks
+    return tasks, transforms
 
 
 def _task(term: Term, steps: Tensor, sample: Columns, uses_available_cases: bool) -> Task:

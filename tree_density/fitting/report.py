@@ -122,8 +122,12 @@ def _edges(scorer: Scorer, structure: Structure) -> list[EdgeLine]:
             left = [parent for parent in structure.parents[node] if parent not in taken[node]]
             slots[1 : 1 + len(left)] = left
         information = scorer([(node, taken[node]) for node in nodes], candidates)[0]
-        gains = np.where(candidates < size, (information - information[:, :1]).clip(min=0), -np.inf)
-        for node, slots, added in zip(nodes, candidates, gains, strict=True):
-            edges.append(EdgeLine(int(slots[added.argmax()]), node, float(added.max())))
-            taken[node] += (edges[-1].parent,)
+        best = np.where(candidates < size, information, -np.inf).argmax(1)
+        for node, slots, place in zip(nodes, candidates, best, strict=True):
+            taken[node] += (int(slots[place]),)
+        # A candidate's score is only a screen: it can count one link twice, in the mean and in the spread.
+        gains = scorer([(node, taken[node]) for node in nodes], candidates[:, :1])[0][:, 0] - information[:, 0]
+        edges += [
+            EdgeLine(taken[node][-1], node, gain) for node, gain in zip(nodes, gains.clip(min=0).tolist(), strict=True)
+        ]
     return edges

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..data.copies import distinct
 from ..data.rows import Rows
 from ..factors.gaussian import LinearGaussian
+from .autoregressive import autoregressive, may_be_autoregressive
 from .continuous_mixture import FEATURES
 from .em import Estimate, converge, drawn_rounds, em, started
 from .expect import is_exact
@@ -23,6 +24,8 @@ _COMPONENTS, _MANY_COMPONENTS = (2, 4, 8, 16, 32), (64, 256)
 _ROWS_A_COMPONENT = 10
 _FEWEST_FOR_LOGISTIC = 500  # rows
 _SMALL_CELLS = 1 << 17  # beyond this, a continuous mixture beats the few components that EM can afford
+_VAST_CELLS = 1 << 23  # beyond this, only the richest candidate is worth its time
+_MOST_ROWS_FOR_BOTH = 4000  # with more, a few components add nothing to an autoregressive model
 _RANKING_ROUNDS = 4
 
 
@@ -107,6 +110,9 @@ def select(spec: Spec, rows: Rows, validation: Rows | None) -> Estimate:
         fixed = initialise(spec, rows)
         if not (may_be_logistic and rows.processes.first(_outgrows_tables(fixed, spec, rows))):
             return fixed
+    is_rich = may_be_autoregressive(spec, rows)
+    if is_rich and rows.values.numel() > _VAST_CELLS:
+        return initialise(autoregressive(spec, rows.resident, None), rows.resident)
     single_spec = replace(
         spec, components=1, max_parents=spec.fewest_parents(rows) if chooses_parents else spec.max_parents
     )
@@ -129,7 +135,10 @@ def select(spec: Spec, rows: Rows, validation: Rows | None) -> Estimate:
     finalists, tables = [single.estimate], replace(spec, max_parents=limit)
     wants_decoder = may_be_logistic and spec.components == "auto"
     is_affordable = judge.rows.values.numel() < _SMALL_CELLS or _is_plentiful(tables, judge.rows)
-    if spec.components == "auto" and (is_affordable or not wants_decoder):
+    if is_rich and not spec.is_late:
+        finalists.append(initialise(autoregressive(spec, judge.rows, single.estimate.search), judge.rows))
+    is_outdone = is_rich and judge.rows.count > _MOST_ROWS_FOR_BOTH
+    if spec.components == "auto" and (is_affordable or not wants_decoder) and not is_outdone:
         mixture = judge.best(judge.mixtures(tables, single), 1).estimate
         finalists += [] if mixture is single.estimate else [mixture]
         wants_decoder = wants_decoder and not _is_enough(mixture.spec.components, judge.rows)
@@ -143,12 +152,14 @@ def select(spec: Spec, rows: Rows, validation: Rows | None) -> Estimate:
 
 def _on_all_rows(winner: Estimate, spec: Spec, rows: Rows, has_seen_all: bool, fixed: Estimate | None) -> Estimate:
     """The held-out rows have done their work, so now they are fitted too. `spec` leaves the structure open again."""
-    is_single = spec.components == 1 and not spec.is_all_logistic(rows)
+    is_all_trained = spec.discrete_factor == "neural"
+    is_single = spec.components == 1 and not (spec.is_all_logistic(rows) or is_all_trained)
     if rows.whole is not None:  # a single model can use more than the sample, if every process agrees on it
         if (limit := rows.processes.first(spec.max_parents if is_single else None)) is not None:
             return fixed or initialise(replace(spec, max_parents=limit, components=1, discrete_factor="table"), rows)
         rows = rows.resident
-    if spec.is_all_logistic(rows) or (winner.is_final and (has_seen_all or spec.is_late)):
+    # Trained factors hold the same rows out again, so only closed forms gain by a second fit.
+    if spec.is_all_logistic(rows) or (winner.is_final and (has_seen_all or spec.is_late or is_all_trained)):
         return winner
     if has_seen_all and not (is_single and rows.has_missing):
         return winner

@@ -60,6 +60,7 @@ class Spec:
     max_parents: Any = 1
     components: Any = 1
     discrete_factor: Literal["auto", "table", "logistic", "neural"] = "table"
+    width: int = 32
     structure: Structure | None = None
     constraints: Constraints | None = None
     penalty: Penalty = "auto"

@@ -11,7 +11,8 @@ from torch.nn.functional import pad
 from ..data.processes import ProcessGroup
 from ..data.rows import Rows
 from ..evaluation.factorisation import Factorisation, Term
-from ..factors.base import Given
+from ..factors.base import Given, ScoredGiven
+from ..factors.marginal_transform import Curve
 from ..progress import progress_bar
 from ..randomness import generator, uniform
 from ..tensors import per_chunk
@@ -19,6 +20,8 @@ from .holdout import MAX_HELD_OUT
 from .spec import Spec
 
 _POOL_CELLS, _POOL_STEPS = 1 << 26, 250
+_MOST_CELLS, _CHECKED_CELLS = 200_000_000, 1 << 20  # that training reads by default, and that each check does
+_MANY_NODES = 256  # their steps are dear, so they get small batches and a high rate
 _CHECK_EVERY = 25
 _PATIENCE = 3  # checks without progress before a node's learning rate is cut
 _CUT, _CUTS = 0.3, 3  # a node stops at its third cut
@@ -87,10 +90,19 @@ class Columns(NamedTuple):
     context: Tensor | None
     is_observed: Tensor | None = None
     """Like `values`, if an E step drew some of the cells."""
+    scores: Tensor | None = None
+    """Like `values`: their normal scores, which saves finding those for every child."""
 
     @classmethod
-    def of(cls, view: Factorisation, rows: Rows) -> "Columns":
-        return cls(view.columns(rows.values), view.context_columns(rows.labelled_context), observed_cells(rows))
+    def of(cls, view: Factorisation, rows: Rows, transforms: Curve | None = None) -> "Columns":
+        columns = cls(view.columns(rows.values), view.context_columns(rows.labelled_context), observed_cells(rows))
+        return columns.scored(transforms)
+
+    def scored(self, transforms: Curve | None) -> "Columns":
+        if transforms is None:
+            return self
+        chunks = self.values.split(per_chunk(len(self.values), self.values.device, 1 << 16), 1)
+        return self._replace(scores=torch.cat([transforms.scores(chunk)[0] for chunk in chunks], 1))
 
     def show(self, needed: Tensor) -> Tensor:
         """(nodes, rows): whether all the (nodes, members) cells `needed` were observed."""
@@ -123,7 +135,11 @@ class Task(NamedTuple):
             noise = uniform(value, *self.jitter.shape[:2], value.shape[1]).sub_(0.5).mul_(self.jitter)
             value += noise[:, 0]
             inputs[:, : self.term.slots] += noise[:, 1:]
-        return value, Given(inputs, codes)
+        if self.jitter is not None or data.scores is None:
+            return value, Given(inputs, codes)
+        given = ScoredGiven(inputs, codes)
+        given.scores = data.scores[self.term.parents[:, : self.term.slots]]
+        return value, given
 
     def prepare(self, data: Columns) -> tuple[Tensor, ...]:
         """The factor's own preparation, and then whether each row counts for each node."""
@@ -135,13 +151,21 @@ class Task(NamedTuple):
 
 
 def train_nodes(
-    view: Factorisation, tasks: list[Task], rows: Rows, held_out: Rows, spec: Spec, processes: ProcessGroup
+    view: Factorisation,
+    tasks: list[Task],
+    transforms: Curve | None,
+    rows: Rows,
+    held_out: Rows,
+    spec: Spec,
+    processes: ProcessGroup,
 ) -> History:
     """Train the factors of `tasks` in place. Every process holds the same `rows`, and steps on its share of them."""
     options, count, device = spec.training, max(1, int(rows.count)), rows.device
-    batch_size = min(count, options.batch_size or (128 if count < 2000 else 256 if count < 30_000 else 512))
-    batch_size = -(-batch_size // processes.size)
-    steps = int(min(5000, 500 + count / 8)) if options.max_steps is None else options.max_steps
+    nodes = sum(len(task.term.nodes) for task in tasks)
+    batch_size = 128 if count < 2000 or nodes > _MANY_NODES else 256 if count < 30_000 or spec.width > 32 else 512
+    batch_size = -(-min(count, options.batch_size or batch_size) // processes.size)
+    steps = int(min(5000, 500 + count / 8, max(1000, _MOST_CELLS / (nodes * batch_size))))
+    steps = steps if options.max_steps is None else options.max_steps
     if processes.size > 1:
         for tensor in (tensor for task in tasks for tensor in task.term.factor.tensors().values()):
             if tensor.is_floating_point():
@@ -156,11 +180,12 @@ def train_nodes(
         points = (strata + uniform(strata)) * (rows.count / size * (1 - 1e-12))
         return rows[points.long() if cumulative is None else torch.searchsorted(cumulative, points)]
 
-    checks = Columns.of(view, held_out.sample(2 * MAX_HELD_OUT))
-    blocks = [_Block(task, checks, options.learning_rate or 0.01, processes) for task in tasks if task.parameters]
+    checks = Columns.of(view, held_out.sample(min(2 * MAX_HELD_OUT, max(512, _CHECKED_CELLS // nodes))), transforms)
+    rate = options.learning_rate or (0.02 if nodes > _MANY_NODES else 0.01) * 32 / spec.width
+    blocks = [_Block(task, checks, rate, processes) for task in tasks if task.parameters]
     if not blocks:
         return []
-    objective = _Nodes(blocks)
+    objective = _Nodes(blocks, steps)
     # Rows are prepared in pools. One that holds every row serves until its noise should be renewed.
     width = sum(tensor[..., 0].numel() for block in blocks for tensor in block.held_out)
     pool = max(batch_size, min(count, _POOL_CELLS // width, _POOL_STEPS * batch_size, steps * batch_size))
@@ -168,14 +193,15 @@ def train_nodes(
 
     def batches() -> Iterator[Tensor]:
         while True:
-            columns = Columns.of(view, (spec.source or draw)(pool))
+            columns = Columns.of(view, (spec.source or draw)(pool), transforms)
             for block in objective.active:
                 block.pool = block.task.prepare(columns)
             for _ in range(epochs):
                 order = torch.randperm(pool, device=device, generator=generator(device))
                 yield from order.split(batch_size)[: pool // batch_size]
 
-    history = ascend(objective, batches(), steps, _CHECK_EVERY, spec, processes)
+    check_every = max(_CHECK_EVERY, steps // 60)
+    history = ascend(objective, batches(), steps, check_every, spec, processes)
     for block in blocks if history else ():
         block.finish(drops_luck=spec.present is None)  # `td.train` judges the whole model itself
     return history
@@ -184,12 +210,15 @@ def train_nodes(
 class _Nodes:
     """The log-likelihood is a sum over nodes that share no parameters, so each can stop on its own."""
 
-    def __init__(self, blocks: list["_Block"]) -> None:
+    def __init__(self, blocks: list["_Block"], steps: int) -> None:
         self.blocks = self.active = blocks
+        self.steps = self.left = steps
 
     def step(self, batch: Tensor) -> None:
+        share = min(1.0, 2 * self.left / self.steps)  # whatever is still going anneals to the last step
+        self.left -= 1
         for block in self.active:
-            block.step(batch)
+            block.step(batch, share)
 
     def check(self, is_last: bool) -> tuple[float, bool]:
         self.active = [block for block in self.active if block.check()]
@@ -233,7 +262,7 @@ class _Block:
         self.processes.add(scores)  # so that every rank decides alike
         return scores / self.processes.size
 
-    def step(self, rows: Tensor) -> None:
+    def step(self, rows: Tensor, share: float) -> None:
         *batch, counts = [tensor.gather(-1, rows.expand(*tensor.shape[:-1], -1)) for tensor in self.pool]
         with torch.enable_grad():
             current = self.adam.current.detach().requires_grad_()
@@ -241,7 +270,7 @@ class _Block:
             (gradient,) = torch.autograd.grad(scores, current, counts / (len(rows) * self.processes.size))
         self.processes.add(gradient.nan_to_num_(0, 0, 0))
         gradient *= (_CLIP / gradient.norm(dim=1, keepdim=True)).clamp(max=1)
-        self.adam.step(gradient, self.rate)
+        self.adam.step(gradient, self.rate * share)
 
     def check(self) -> bool:
         """Score the held-out rows, keep each node's best state, and say whether any node goes on."""
