@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import tree_density as td
 from tests.factors.test_recorded import Logistic
-from tests.helpers import shaken
+from tests.helpers import BRIEF, mean_score, shaken
 from tree_density.queries.gibbs import Gibbs
 
 NAN = math.nan
@@ -144,3 +144,58 @@ def test_the_gradient_of_a_score_is_that_of_the_sum(domain):
     summed = (model().log_prob(row.where(~row.isnan(), values[:, None])) + measures.log()).logsumexp(0)
     gradients = (torch.autograd.grad(score, list(model.parameters())) for score in (model().log_prob(row), summed))
     assert_close(*gradients, atol=0.01, rtol=0.01)
+
+
+@pytest.mark.parametrize("top", [5, 300])
+def test_a_count_with_many_zeros_is_found_from_a_sharp_child(top):
+    rate = torch.rand(400)
+    count = torch.poisson(top * rate) * (torch.rand(400) < 0.3)
+    x, domains = torch.stack([rate, count, count + 0.2 * torch.randn(400)], 1), {1: td.Domain(0, step=1, atoms=[0])}
+    f = td.fit(x, structure=[(0, 1), (1, 2)], domains=domains, training=BRIEF)()
+    rows = x[:30].index_fill(1, torch.tensor(1), NAN)
+    for row, score in zip(rows, f.log_prob(rows).tolist(), strict=True):
+        assert score == pytest.approx(enumerate_rows(f, row, domains, reach=1000)[1].sum().log().item(), abs=0.003)
+    assert (f.condition(rows).query.on_coarse_grids().best_values()[0] - x[:30]).abs().mean() < 0.05
+
+
+@pytest.mark.parametrize("noise", [1, 0.003])
+def test_a_fine_grid_answers_as_the_real_line_does(noise):
+    x = (1000 * torch.randn(500, 4) * torch.tensor([1, noise, noise, noise])).cumsum(1).round(decimals=2)
+    options = {"structure": [(0, 1), (1, 2), (2, 3)], "factor": "gaussian"}
+    real = td.fit(x, **options)
+    cents = td.TreeDensity(**options, domains=td.Domain(step=0.01))
+    cents.set_units(real.loc, real.scale)
+    for own, plain in zip(cents.groups, real.groups, strict=True):
+        own.factor.base.load_state_dict(plain.factor.state_dict())
+    rows = x[:8].index_fill(1, torch.tensor([1, 2]), NAN)
+    assert_close(cents().log_prob(rows), real().log_prob(rows), atol=0.01, rtol=0)
+    draws = cents().condition(rows).sample((500,))
+    assert cents().support.check(draws).all()
+    assert_close(draws.std(0), real().condition(rows).variance.sqrt(), atol=0.01, rtol=0.15)
+
+
+@pytest.mark.parametrize("edges", [[(0, 1), (1, 2)], [(0, 1), (1, 2), (0, 2)]])
+def test_constant_and_ordered_columns_are_answered_beside_others(edges):
+    x = torch.stack([torch.full((200,), 3.0), torch.randint(4, (200,)).float(), torch.rand(200)], 1)
+    domains = {0: td.Domain(0, step=1), 1: td.Domain(0, 3, step=1), 2: td.Domain(0, 1)}
+    f = td.fit(x, structure=edges, discrete={1: 4}, domains=domains, training=BRIEF)().with_tolerance(0.02)
+    given = f.condition(torch.tensor([NAN, NAN, 0.5]))
+    whole = torch.tensor([[3, code, 0.5] for code in range(4)])
+    assert_close(given.marginal(1).probs, f.log_prob(whole).softmax(0), atol=0.02, rtol=0)
+    rows = torch.cat([given.sample((50,)), given.mode[None], f.sample_sites()[None]])
+    assert (rows[:, 0] == 3).all() and f.support.check(rows).all() and given.marginal(0).icdf(0.5) == 3
+
+
+@pytest.mark.parametrize(
+    "options", [{"structure": [(0, 1), (1, 2)]}, {"structure": [(0, 1), (1, 2), (0, 2)]}, {"components": 2}], ids=str
+)
+def test_a_fit_with_missing_cells_is_near_that_to_whole_rows(options):
+    z = torch.randn(2000, 3).cumsum(1)
+    x = torch.stack([z[:, 0].abs(), (2 * z[:, 1]).round().clamp(min=0), (z[:, 2] * 10).round(decimals=2)], 1)
+    x[:, 2] *= torch.rand(2000) < 0.7
+    domains = {0: td.Domain(0), 1: td.Domain(0, step=1), 2: td.Domain(step=0.01, atoms=[0])}
+    whole, partial = (
+        td.fit(rows, factor="gaussian", domains=domains, training=td.Training(max_steps=100), **options)
+        for rows in (x[:1000], x[:1000].masked_fill(torch.rand(1000, 3) < 0.3, NAN))
+    )
+    assert mean_score(partial, x[1000:]) > mean_score(whole, x[1000:]) - 0.1

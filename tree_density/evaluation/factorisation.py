@@ -88,11 +88,9 @@ class Factorisation:
     @property
     def domains(self) -> Domains | None:
         """Those of `Layout.number_domains` in standardised units, if there are any."""
-        if not self.layout.schema.domains:
+        if (domains := self.layout.number_domains) is None:
             return None
-        return self.layout.number_domains.to(self.loc.device).standardised(
-            self.loc[: len(self)], self.scale[: len(self)]
-        )
+        return domains.to(self.loc.device).standardised(self.loc[: len(self)], self.scale[: len(self)])
 
     @property
     def position(self) -> Tensor:

@@ -57,10 +57,11 @@ class Layout:
         return [self.schema.domains_of(nodes.tolist(), "cpu") for nodes in self.groups]
 
     @cached_property
-    def number_domains(self) -> Domains:
-        """For each variable, on the CPU. A discrete one gets the real line, since queries sum over its codes."""
-        pairs = zip(self.schema.domains, self.schema.levels, strict=True)
-        return Domains.of([Domain() if levels or not domain else domain for domain, levels in pairs], "cpu")
+    def number_domains(self) -> Domains | None:
+        """For each variable, on the CPU, if a continuous one has any. Queries sum over a discrete one's codes."""
+        pairs = zip(self.schema.domains, self.schema.levels, strict=False)
+        domains = [None if levels else domain for domain, levels in pairs]
+        return Domains.of([domain or Domain() for domain in domains], "cpu") if any(domains) else None
 
     def slots_of(self, node: int) -> list[int]:
         group, place = self.homes
