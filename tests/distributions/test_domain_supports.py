@@ -94,7 +94,7 @@ def test_a_divergence_needs_one_measure(domain):
 
 def test_an_approximation_keeps_the_domains():
     g = chain({0: COUNT, 1: PAYMENT}, 2).float()
-    f = td.approximate(g, factor="gaussian", num_samples=2000, training=BRIEF)
+    f = td.approximate(g, g.structure, factor="gaussian", num_samples=2000, training=td.Training(max_steps=200))
     assert f.domains == g.domains and td.relative_entropy(g, f) < 0.03
     counts = dist.Poisson(torch.tensor([30.0, 2.0])).to_event(1)
     f = td.approximate(counts, domains=COUNT, factor="gaussian", num_samples=2000, training=BRIEF)

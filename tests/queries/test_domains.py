@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import tree_density as td
 from tests.factors.test_recorded import Logistic
-from tests.helpers import BRIEF, mean_score, shaken
+from tests.helpers import BRIEF, mean_score, shaken, with_gaps
 from tree_density.queries.gibbs import Gibbs
 
 NAN = math.nan
@@ -196,6 +196,6 @@ def test_a_fit_with_missing_cells_is_near_that_to_whole_rows(options):
     domains = {0: td.Domain(0), 1: td.Domain(0, step=1), 2: td.Domain(step=0.01, atoms=[0])}
     whole, partial = (
         td.fit(rows, factor="gaussian", domains=domains, training=td.Training(max_steps=100), **options)
-        for rows in (x[:1000], x[:1000].masked_fill(torch.rand(1000, 3) < 0.3, NAN))
+        for rows in (x[:1000], with_gaps(x[:1000], 0.3))
     )
     assert mean_score(partial, x[1000:]) > mean_score(whole, x[1000:]) - 0.1

@@ -64,6 +64,9 @@ class _Conditional(Copyable, dist.TorchDistribution):
         return Given(stack(self.inputs), stack(self.codes))
 
     def categorical(self) -> dist.Categorical:
+        if isinstance(self.factor, Recorded):  # an ordered variable, whose factor has no distribution of torch's
+            codes = torch.arange(self.levels).to(self.loc).view(-1, *(1,) * len(self.batch_shape))
+            return dist.Categorical(logits=self.log_prob(codes).movedim(0, -1))
         logits = self.factor(self._given(self.batch_shape)).logits[..., : self.levels]
         return dist.Categorical(logits=logits.reshape(*self.batch_shape, self.levels))
 
