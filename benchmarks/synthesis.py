@@ -75,9 +75,8 @@ def coefficients(options):
             x, y = real.drop(columns=target).to_numpy(), real[target].to_numpy()
             found, inverse = np.linalg.lstsq(x, y)[0], np.linalg.pinv(x)
             errors = np.sqrt((inverse**2).sum(1) * ((y - x @ found) ** 2).sum() / (len(x) - x.shape[1]))
-            inside += [
-                *(abs(np.linalg.lstsq(fake.drop(columns=target), fake[target])[0] - found) <= 1.96 * errors)[:-1]
-            ]
+            synthetic = np.linalg.lstsq(fake.drop(columns=target), fake[target])[0]
+            inside += [*(abs(synthetic - found) <= 1.96 * errors)[:-1]]
         shares.append(np.mean(inside))
         row(name, len(data), f"{shares[-1]:.2f}", seconds)
     row("mean", "", f"{np.mean(shares):.2f}", "")
