@@ -47,6 +47,11 @@ def test_a_sharp_end_leaves_room_for_new_values():
     assert infer_domain(np.tile(np.arange(1.0, 13), 10)) == inferred(1, 12, 1)
 
 
+def test_a_bell_curve_seldom_gets_a_bound():
+    columns = np.random.default_rng(0).normal(size=(200, 120))
+    assert np.mean([infer_domain(values) != inferred() for values in columns]) < 0.05
+
+
 def test_heaped_values_are_atoms():
     rng = np.random.default_rng(0)
     hours = rng.normal(40, 10, 5000).round()

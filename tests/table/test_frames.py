@@ -10,9 +10,9 @@ import pytest
 from scipy.stats import ks_2samp, norm
 
 import tree_density as td
-from tests.helpers import BRIEF
+from tests.helpers import BRIEF, START
 
-FAST = {"factor": "gaussian", "training": BRIEF}
+FAST = {"factor": "gaussian", "training": START}
 
 
 def test_kinds_are_inferred_and_shown(table):

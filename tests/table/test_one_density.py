@@ -85,6 +85,12 @@ def test_repeated_rows_are_not_copied():
     assert not td.fit_table(data, training=START).sample(500, seed=0)[0].isin(data[0]).any()
 
 
+def test_a_few_irregular_values_are_point_masses():
+    doses = [0.5, 1, 2, 5, 10, 20, 50, 100]
+    data = pd.DataFrame({"dose": doses * 40, "effect": np.random.default_rng(0).normal(size=320)})
+    assert td.fit_table(data, training=START).sample(500, seed=0).dose.isin(doses).mean() > 0.98
+
+
 def test_no_new_row_is_impossible(table, people):
     strange = people.head(3).astype({"visits": float})
     strange = strange.assign(spend=[-4, 0.005, 1e9], share=[-1, 7, 1e-9], visits=[-3, 0.5, 1e4], joined="1950-01-01")

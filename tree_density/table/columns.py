@@ -36,8 +36,8 @@ class Column:
         raise NotImplementedError
 
     @property
-    def seen(self) -> str:
-        """What the training rows held, in words."""
+    def allowed(self) -> str:
+        """The values that it can take, in words."""
         raise NotImplementedError
 
     def typed(self, array: pa.Array, reading: Reading, is_from_file: bool) -> pa.Array:
@@ -88,7 +88,7 @@ class Category(Column):
         )
 
     @property
-    def seen(self) -> str:
+    def allowed(self) -> str:
         more = f" and {len(self.template) - 5} more" * (len(self.template) > 5)
         return ", ".join(map(str, self.levels[:5])) + more
 
@@ -153,7 +153,6 @@ class Number(Column):
 
     @property
     def allowed(self) -> str:
-        """Its domain, in words."""
         if not self.is_time:
             return str(self.domain)
         ends = ("from", self.domain.low), ("until", self.domain.high)

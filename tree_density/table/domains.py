@@ -19,7 +19,11 @@ _SIGN_REACH = 3  # in ranges of the values. Farther from them, a bound at 0 woul
 
 
 def infer_domain(
-    values: np.ndarray, precision: float = 2.0**-52, has_natural_zero: bool = True, follows_another: bool = False
+    values: np.ndarray,
+    precision: float = 2.0**-52,
+    has_natural_zero: bool = True,
+    follows_another: bool = False,
+    copies: float = math.inf,
 ) -> Domain:
     """The domain that the values show.
 
@@ -29,6 +33,7 @@ def infer_domain(
         has_natural_zero: Whether their sign means anything, which a date's does not.
         follows_another: Whether they follow another column closely. A sharp end may then be only where that
             column stops, and a trend must be free to go on past it.
+        copies: How many times the table holds each of its rows, if that is known.
     """
     values = values[~np.isnan(values)]
     if len(values) > _SAMPLE_ROWS:
@@ -44,7 +49,8 @@ def infer_domain(
         counts = np.bincount(places, counts).astype(np.int64)
     if len(points) < 2:
         return Domain(step=step or None, origin=points[0] if step else None, is_inferred=True)
-    distinct = counts / _repeats(points, counts, step)
+    # A few values that recur while the rows do not, such as doses, are all atoms.
+    distinct = counts / min(_repeats(points, counts, step), copies if len(points) <= MOST_ATOMS else math.inf)
     is_atom = _atoms(points, distinct, step)
     # Values that fill their grid evenly, as months do, are not merely repeated rows.
     weights = counts if (np.diff(points) < 1.5 * step).all() else distinct

@@ -148,13 +148,14 @@ class Inference:
             if isinstance(column, Number)
         ]
         numbers = [as_floats(column.name, array) for column, array in pairs]
+        copies = _copies(self.arrays) if pairs else 1
         for (column, array), values, follows in zip(pairs, numbers, following(numbers) if pairs else (), strict=True):
             if column.name in self.named:
                 _declare(column, self.named[column.name])
             elif isinstance(self.domains, Domain) and not column.is_time:
                 _declare(column, self.domains)
             else:
-                column.domain = infer_domain(values, precision(array.type), not column.is_time, follows)
+                column.domain = infer_domain(values, precision(array.type), not column.is_time, follows, copies)
 
     def _category(self, name: Hashable, array: pa.Array, dtype: str | None) -> Column | str:
         values, places = distinct(array)
@@ -177,6 +178,12 @@ class Inference:
             codes = pa.array(used, array.type.index_type)
             return Category(name, pa.DictionaryArray.from_arrays(codes, values, ordered=array.type.ordered), dtype)
         return Category(name, values.sort(), dtype)
+
+
+def _copies(arrays: list[pa.Array]) -> float:
+    """How many times each of the first rows occurs among them, on average."""
+    rows = np.stack([distinct(array[:4096])[1] for array in arrays], 1)
+    return len(rows) / len(np.unique(rows, axis=0))
 
 
 def _declare(column: Number, domain: Domain) -> None:

@@ -27,9 +27,9 @@ class Summary:
             heaviest = sorted(((float(weights[parent]), parent) for parent in parents), reverse=True)
             shown = [f"{codec.names[parent]} ({weight:.2f})" for weight, parent in heaviest[:3]]
             shown += [f"+{len(parents) - 3}"] * (len(parents) > 3)
-            allowed = column.allowed if isinstance(column, Number) else ""
-            self.lines.append((str(column.name), column.kind, ", ".join(shown), column.seen, allowed))
-        self.lines += [(str(name), "set aside", "", reason, "") for name, reason in set_aside.items()]
+            seen = column.seen if isinstance(column, Number) else ""
+            self.lines.append((str(column.name), column.kind, ", ".join(shown), seen, column.allowed))
+        self.lines += [(str(name), "set aside", "", "", reason) for name, reason in set_aside.items()]
 
     def text(self) -> str:
         lines = [[cell if cell.isprintable() else repr(cell) for cell in line] for line in self.lines]
