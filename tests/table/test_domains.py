@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tree_density import Domain
-from tree_density.table.domains import MOST_ATOMS, infer_domain
+from tree_density.table.domains import infer_domain
 
 
 def inferred(*parts, **named):
@@ -58,7 +58,7 @@ def test_heaped_values_are_atoms():
     hours[:1500] = rng.choice([20, 40, 50], 1500)
     assert infer_domain(hours).atoms == (20, 40, 50)
     amounts, counts = rng.choice(99_999, 100, replace=False), np.geomspace(1, 300, 100).astype(int)
-    assert set(infer_domain(np.repeat(amounts, counts) * 1.0).atoms) == set(amounts[-MOST_ATOMS:])
+    assert set(infer_domain(np.repeat(amounts, counts) * 1.0).atoms) == set(amounts[-(counts.sum() // 150) :])
 
 
 @pytest.mark.parametrize("decimals", [1, 2, 20])

@@ -44,6 +44,12 @@ class Curve(NamedTuple):
             end_slope * self._to_johnson(x)[1]
         )
 
+    def with_end_slopes(self, least: float, most: float) -> "Curve":
+        """The same knots, with a bounded slope at both ends, which sets how it goes on past the data."""
+        t, z, slope = self.spline.unbind(-2)
+        is_end = (t == t[..., :1]) | (t == t[..., -1:])
+        return self._replace(spline=torch.stack([t, z, torch.where(is_end, slope.clamp(least, most), slope)], -2))
+
     def _to_johnson(self, x: Tensor) -> tuple[Tensor, Tensor]:
         centre, width, shift, gain = self.johnson.split(1, -1)
         curved, root = _asinh((x - centre) / width)

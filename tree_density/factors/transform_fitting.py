@@ -1,5 +1,7 @@
 """Fitting marginal transforms to the quantiles of many columns at once, with no gradient steps."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -25,6 +27,7 @@ def fit_transform(columns: Tensor) -> tuple[Curve, Tensor]:
     centre, width, shift, gain = johnson.split(1, 1)
     knots, count = _fit_spline(shift + gain * ((quantiles - centre) / width).asinh(), levels, length)
     curve = Curve(johnson.view(*shape, 4).to(columns), knots.view(*shape, 3, KNOTS).to(columns))
+    curve = curve.with_end_slopes(1, math.inf)  # the way to one stray extreme says little of the tail beyond it
     optimism = (2 * bent + 3 * (count - 2)).view(shape).to(columns)
     return choose(varies.view(shape), curve, identity(optimism)), optimism
 
@@ -103,6 +106,10 @@ def _fit_spline(t: Tensor, levels: Tensor, length: int) -> tuple[Tensor, Tensor]
             break
         place = gain.argsort(dim=1, descending=True).argsort(1)
         is_knot |= (gain > 0) & (place < KNOTS - is_knot.sum(1, keepdim=True))
+    # Where knots follow the data, no more probability lies past an extreme than its rank suggests.
+    is_bent, by_rank = is_knot.sum(1) > 2, torch.special.ndtri(levels)
+    z[:, 0] = torch.where(is_bent, z[:, 0].minimum(by_rank[0]), z[:, 0])
+    z[:, -1] = torch.where(is_bent, z[:, -1].maximum(by_rank[-1]), z[:, -1])
     return _knots(is_knot, t, z)[1], is_knot.sum(1)
 
 

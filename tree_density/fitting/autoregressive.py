@@ -19,7 +19,7 @@ from .spec import Spec
 
 _NARROW = 48  # variables, up to which each reads all the earlier ones
 _MOST_PARENTS = 16  # otherwise
-_ROWS_A_VARIABLE = 20
+_ROWS_A_VARIABLE = 10
 _SAMPLE_ROWS = 16_384
 
 

@@ -171,6 +171,7 @@ def _tasks(view: Factorisation, terms: list[Term], rows: Rows, spec: Spec) -> tu
         dequantised = sample.values + steps[:, None] * (uniform(sample.values) - 0.5)
         curves = (fit_transform(block)[0] for block in dequantised.split(per_chunk(4096, rows.device)))
         transforms = Curve(*(torch.cat(tensors) for tensors in zip(*curves, strict=True)))
+        transforms = transforms.with_end_slopes(1, 2)  # a parent just past a sharp end is not far out
         for factor, parents in networks:
             factor.parent_warp.assign(Curve(*(tensor[parents] for tensor in transforms)))
     steps[rows.schema.recorded] = 0  # these are scored and read as they were recorded

@@ -135,8 +135,6 @@ def select(spec: Spec, rows: Rows, validation: Rows | None) -> Estimate:
     finalists, tables = [single.estimate], replace(spec, max_parents=limit)
     wants_decoder = may_be_logistic and spec.components == "auto"
     is_affordable = judge.rows.values.numel() < _SMALL_CELLS or _is_plentiful(tables, judge.rows)
-    if is_rich and not spec.is_late:
-        finalists.append(initialise(autoregressive(spec, judge.rows, single.estimate.search), judge.rows))
     is_outdone = is_rich and judge.rows.count > _MOST_ROWS_FOR_BOTH
     if spec.components == "auto" and (is_affordable or not wants_decoder) and not is_outdone:
         mixture = judge.best(judge.mixtures(tables, single), 1).estimate
@@ -147,19 +145,26 @@ def select(spec: Spec, rows: Rows, validation: Rows | None) -> Estimate:
     elif fixed is not None:
         return fixed
     winner = judge.best(map(judge.finished, finalists), 1).estimate if len(finalists) > 1 else single.estimate
+    if is_rich and not spec.is_late:
+        rich = initialise(autoregressive(spec, judge.rows, single.estimate.search), judge.rows)
+        # The best fit is for drawing rows, and weak links that a score cannot resolve still shape regressions on them.
+        best = judge.best(map(judge.finished, [winner, rich]), -2 if spec.components == "auto" else 1).estimate
+        if best.spec.structure == rich.spec.structure:  # few rows are all needed for the closed-form start
+            return (
+                best if is_outdone or validation is not None or spec.is_late else initialise(rich.spec, rows.resident)
+            )
+        winner = best
     return _on_all_rows(winner, replace(winner.spec, structure=spec.structure), rows, validation is not None, fixed)
 
 
 def _on_all_rows(winner: Estimate, spec: Spec, rows: Rows, has_seen_all: bool, fixed: Estimate | None) -> Estimate:
     """The held-out rows have done their work, so now they are fitted too. `spec` leaves the structure open again."""
-    is_all_trained = spec.discrete_factor == "neural"
-    is_single = spec.components == 1 and not (spec.is_all_logistic(rows) or is_all_trained)
+    is_single = spec.components == 1 and not spec.is_all_logistic(rows)
     if rows.whole is not None:  # a single model can use more than the sample, if every process agrees on it
         if (limit := rows.processes.first(spec.max_parents if is_single else None)) is not None:
             return fixed or initialise(replace(spec, max_parents=limit, components=1, discrete_factor="table"), rows)
         rows = rows.resident
-    # Trained factors hold the same rows out again, so only closed forms gain by a second fit.
-    if spec.is_all_logistic(rows) or (winner.is_final and (has_seen_all or spec.is_late or is_all_trained)):
+    if spec.is_all_logistic(rows) or (winner.is_final and (has_seen_all or spec.is_late)):
         return winner
     if has_seen_all and not (is_single and rows.has_missing):
         return winner

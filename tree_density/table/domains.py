@@ -8,6 +8,7 @@ import numpy as np
 from ..domain import Domain
 
 MOST_ATOMS = 40
+_ROWS_AN_ATOM = 150  # each has weights of its own, and takes its rows from those that show the trend
 _SAMPLE_ROWS = 50_000
 _HEAPING = 1.5  # an atom is at least this many times as frequent as the values beside it
 _RAREST_ATOM = 0.001  # as a share of the rows that do not hold the commonest value
@@ -99,7 +100,8 @@ def _atoms(points: np.ndarray, counts: np.ndarray, step: float) -> np.ndarray:
     expected = _HEAPING * (0.5 + (_counts_nearby(points, counts, step) if step else 0))
     evidence = np.where(counts > expected, counts * np.log(counts / expected) - counts + expected, 0)
     is_atom = (evidence > math.log(len(points)) + 2) & (counts >= _RAREST_ATOM * (counts.sum() - counts.max()))
-    is_atom[np.argsort(-evidence * is_atom, kind="stable")[MOST_ATOMS:]] = False
+    most = int(np.clip(counts.sum() // _ROWS_AN_ATOM, 3, MOST_ATOMS))
+    is_atom[np.argsort(-evidence * is_atom, kind="stable")[most:]] = False
     return is_atom
 
 
