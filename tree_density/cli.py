@@ -178,6 +178,7 @@ def main() -> None:
 @click.option("--categorical", multiple=True, metavar="NAME", help="Treat this column as categories.")
 @click.option("--numeric", multiple=True, metavar="NAME", help="Treat this column as numbers.")
 @click.option("--ignore", multiple=True, metavar="NAME", help="Leave this column out.")
+@click.option("--min-count", type=click.IntRange(1), help="Pool the text levels seen fewer times than this.")
 @click.option("--weights", metavar="NAME", help="The column of row weights.")
 @click.option("--validation", type=_FILE, help="Rows for early stopping and for auto.")
 @click.option("--max-steps", type=click.IntRange(0), help="Of gradient training.")

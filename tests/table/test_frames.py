@@ -162,7 +162,7 @@ def test_ids_and_free_text_are_set_aside_unless_asked_for(people):
     data = people.head(200).assign(
         row=range(200), user_id=np.arange(200) ** 3, name=[f"person {i}" for i in range(200)]
     )
-    with pytest.warns(td.TableNote, match='"row" .IDs.; "user_id" .IDs.; "name" .IDs or free text'):
+    with pytest.warns(td.TableNote, match='"row" .IDs.; "user_id" .named as an ID.*; "name" .named'):
         model = td.fit_table(data, **FAST)
     assert list(model.sample(1)) == list(people)
     model = td.fit_table(data, numeric=["row", "floor"], categorical=["name", "visits"], ignore="user_id", **FAST)

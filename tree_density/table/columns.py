@@ -73,6 +73,9 @@ def column_from(description: dict[str, Any]) -> Column:
 
 @dataclass
 class Category(Column):
+    pool: str | None = None
+    """The level that stands for every value that is not one of the others."""
+
     @property
     def levels(self) -> list[Any]:
         return self.template.to_pylist()
@@ -110,12 +113,13 @@ class Category(Column):
     def encode(self, array: pa.Array) -> np.ndarray:
         """Codes, with NaN for a missing cell and -1 for a level that is not known."""
         values, places = distinct(array)
-        known = {str(level): code for code, level in enumerate(self.levels)}
+        known: dict[Any, int] = {str(level): code for code, level in enumerate(self.levels)}
         known |= {level: code for code, level in enumerate(self.levels)}
         if pa.types.is_floating(self.template.type) and pa.types.is_floating(values.type):
             values = values.cast(self.template.type, safe=False)
+        other = -1 if self.pool is None else known[self.pool]
         codes = [
-            known.get(value, known.get(str(value), -1)) if value == value and value is not None else math.nan
+            known.get(value, known.get(str(value), other)) if value == value and value is not None else math.nan
             for value in values.to_pylist()
         ]
         return np.array([*codes, math.nan], dtype=np.float32)[places]

@@ -15,6 +15,7 @@ from ..domain import Domain
 from ..fitting.fit import fit
 from ..information.pairs import mutual_information
 from ..search.constraints import Constraints
+from ..tensors import whole_number
 from .codec import Codec
 from .columns import as_floats
 from .frames import Frame, is_text
@@ -34,6 +35,7 @@ def fit_table(
     numeric: Iterable[Hashable] = (),
     ignore: Iterable[Hashable] = (),
     domains: Domain | Mapping[Any, Domain] | None = None,
+    min_count: int = 1,
     reading: Reading | None = None,
     stream: bool | None = None,
     **options: Any,
@@ -46,6 +48,7 @@ def fit_table(
         numeric: Columns to treat as numbers, even if they look like IDs or take few values.
         ignore: Columns to leave out.
         domains: In place of those inferred: a mapping from columns to domains, or one for every column of numbers.
+        min_count: Text levels seen fewer times than this are pooled as "(other)", and the model never holds them.
         reading: What the reader cannot tell of a file.
         stream: Whether to read a file in parts, and keep its rows on disk. By default, if it is large.
         options: Those of `fit`, with names in place of indices in `structure`, and in `constraints` if it is a
@@ -53,6 +56,7 @@ def fit_table(
     """
     if unfit := {"discrete", "context", "distributed"} & set(options):
         raise TypeError(f"fit_table takes no {unfit.pop()}=; that option is for td.fit")
+    min_count, domains = whole_number(min_count, "min_count", least=1), {} if domains is None else domains
     reading, weight_name, weights = reading or Reading(), options.get("weights"), []
     is_streamed = is_large(data) if stream is None else stream and isinstance(data, str | os.PathLike)
     frame = sampled(Frame.parts(data, reading)) if is_streamed else Frame.of(data, reading)
@@ -64,7 +68,7 @@ def fit_table(
 
     if isinstance(weight_name, str) and weight_name in frame.names:
         ignore.append(weight_name)
-    found = Inference(frame, reading, categorical, numeric, ignore, {} if domains is None else domains)
+    found = Inference(frame, reading, categorical, numeric, ignore, domains, min_count, bool(is_streamed))
     for note in found.notes:
         warnings.warn(note, TableNote, stacklevel=2)
     values = None

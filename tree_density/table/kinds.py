@@ -1,6 +1,5 @@
 """Inferring the kind of each column of a table."""
 
-import re
 import unicodedata
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
@@ -15,13 +14,15 @@ from ..schema import MAX_LEVELS
 from .columns import Category, Column, Number, as_floats, is_numeric, precision
 from .domains import following, infer_domain
 from .frames import Frame, distinct, is_text
+from .identifiers import MANY_VALUES, is_free_text, is_row_key, names_an_identifier
 from .reading import Reading
 from .text import Text
 from .units import Units, decimals
 
 FEW_VALUES = 6
 """Numbers that take no more values than this are categories."""
-_ID_NAME = re.compile(r"(^|[\W_])(?i:id|uuid|key|index)$|[a-z](Id|ID)$|^(?i:id)[\W_]|^Unnamed: \d+$")
+POOL = "(other)"
+"""The level that stands for all those seen fewer than `min_count` times."""
 
 
 @dataclass
@@ -34,6 +35,9 @@ class Inference:
     numeric: Collection[Hashable]
     ignore: Collection[Hashable]
     domains: Domain | Mapping[Hashable, Domain]
+    min_count: int = 1
+    is_sample: bool = False
+    """Whether `frame` holds only some of the rows."""
     columns: list[Column] = field(default_factory=list)
     arrays: list[pa.Array] = field(default_factory=list)
     set_aside: dict[Hashable, str] = field(default_factory=dict)
@@ -74,6 +78,9 @@ class Inference:
             raise ValueError("no column is left to model" + "".join(f"; {note}" for note in self.notes))
 
     def _add(self, name: Hashable, array: pa.Array, text: Text | None) -> None:
+        if name not in self.categorical and name not in self.numeric and _is_identifier(name, array, text):
+            self.set_aside[name] = "named as an ID or an address"
+            return
         dtype, date_format = self.frame.dtype(name), None
         if text is not None:
             array, date_format = self._parsed(text)
@@ -135,7 +142,7 @@ class Inference:
                 count <= min(FEW_VALUES, present / 3) and name not in self.numeric and is_numeric(array.type)
             ):
                 return self._category(name, array, dtype)
-        if is_numeric(array.type) and name not in self.numeric and _is_id(name, values, present):
+        if is_numeric(array.type) and name not in self.numeric and is_row_key(name, values, present):
             return "IDs"
         extremes = [float(np.fmin.reduce(values)), float(np.fmax.reduce(values))]
         template, units = pa.array([], array.type), Units.of(values)
@@ -160,24 +167,47 @@ class Inference:
     def _category(self, name: Hashable, array: pa.Array, dtype: str | None) -> Column | str:
         values, places = distinct(array)
         counts = np.bincount(places, minlength=len(values) + 1)[:-1]
-        size, singles = int((counts > 0).sum()), int((counts == 1).sum())
+        is_pooled = self.min_count > 1 and is_text(values.type)
+        is_kept = counts >= (self.min_count if is_pooled else 1)
+        has_pool = is_pooled and (self.is_sample or bool(counts[~is_kept].any()))
+        size = int(is_kept.sum()) + has_pool
         if name not in self.categorical:
-            # The share of values seen just once estimates how often a new row would bring a new one.
-            if singles > 0.3 * counts.sum() and (singles >= 20 or singles == counts.sum() >= 5):
+            # Pooling saves a few common levels with a long tail, but not names of which some happen to recur.
+            is_saved = is_pooled and size <= MANY_VALUES and 2 * counts[is_kept].sum() > counts.sum()
+            if is_free_text(counts, len(array)) and not is_saved:
                 return "IDs or free text"
+            if not is_kept.any():
+                return f"no level is seen {self.min_count} times"
             if size > MAX_LEVELS:
                 return f"{size:,} levels, past the limit of {MAX_LEVELS:,}"
         elif size > MAX_LEVELS:
             raise ValueError(f'column "{name}" has {size:,} levels, and the limit is {MAX_LEVELS:,}; merge rare ones')
+        if is_pooled:
+            if rare := np.count_nonzero(counts[~is_kept]):
+                self.notes.append(f'column "{name}" has {rare:,} of its levels pooled as "{POOL}"')
+            values = pa.concat_arrays([values.filter(is_kept), pa.array([POOL] * has_pool, values.type)]).unique()
+        pool = POOL if has_pool else None
         if is_text(values.type) and (twins := _twins(values.to_pylist())):
             self.notes.append(f'column "{name}" has the levels {listed(twins)}, which are kept apart; is one a slip?')
         if pa.types.is_dictionary(array.type):  # it keeps its order, and its unused levels as part of its type
-            used = np.flatnonzero(counts)
+            used = np.arange(len(values)) if is_pooled else np.flatnonzero(counts)
             if self.frame.backend == "polars" and dtype is None:  # there, other columns may share the dictionary
                 values, used = values.take(used), np.arange(len(used))
             codes = pa.array(used, array.type.index_type)
-            return Category(name, pa.DictionaryArray.from_arrays(codes, values, ordered=array.type.ordered), dtype)
-        return Category(name, values.sort(), dtype)
+            levels = pa.DictionaryArray.from_arrays(codes, values, ordered=array.type.ordered)
+            return Category(name, levels, dtype, pool)
+        return Category(name, values.sort(), dtype, pool)
+
+
+def _is_identifier(name: Hashable, array: pa.Array, text: Text | None) -> bool:
+    """Many labels or whole numbers, under the name of an identifier. A stray among them is no error."""
+    if not names_an_identifier(name) or pa.types.is_temporal(array.type) or pa.types.is_nested(array.type):
+        return False
+    if text is not None and text.decimal is not None:
+        array = text.numbers(text.decimal)
+    if is_numeric(array.type) and (as_floats(name, array) % 1 > 0).any():
+        return False
+    return len(np.unique(distinct(array.drop_null())[1])) > MANY_VALUES
 
 
 def _copies(arrays: list[pa.Array]) -> float:
@@ -205,17 +235,6 @@ def _twins(levels: list[str]) -> list[str]:
         if len(key) > 2 and seen.setdefault(key, level) != level:
             return [seen[key], level]
     return []
-
-
-def _is_id(name: Hashable, values: np.ndarray, present: int) -> bool:
-    """Whole numbers that never repeat, and that either nearly fill their range or are named as IDs are."""
-    is_dense = present >= 20 and np.fmax.reduce(values) - np.fmin.reduce(values) < 1.5 * present
-    if not (is_dense or (present >= 5 and _ID_NAME.search(str(name)))):
-        return False
-    return all(
-        len(np.unique(observed := sample[~np.isnan(sample)])) >= 0.95 * len(observed) and not (observed % 1).any()
-        for sample in (values[:4096], values)
-    )
 
 
 def listed(values: Collection[Any], most: int = 30) -> str:
