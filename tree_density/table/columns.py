@@ -5,7 +5,7 @@ import datetime
 import math
 from collections.abc import Hashable
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -13,13 +13,13 @@ import pyarrow.compute as pc
 import torch
 
 from ..domain import Domain, Domains
+from .calendars import DAY, digits_of_seconds, in_zone, on_clocks, seconds_of_digits
 from .frames import distinct, is_text
 from .reading import Reading
 from .text import Text
 from .units import Units, decimals, on_grid
 
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
-_DAY = 86_400
 _STEPS_IN_FLOAT32 = 1 << 20  # farther from 0, its rounding is a fair part of a step
 
 
@@ -139,15 +139,17 @@ class Number(Column):
     decimal: str | None = None
     date_format: str | None = None
     """These say how the column was written, if it came as text."""
+    calendar: Literal["digits", "local"] | None = None
+    """Whether it holds dates written as 20240131, or days that are counted on the clocks of its time zone."""
 
     @property
     def is_time(self) -> bool:
-        return pa.types.is_temporal(self.template.type)
+        return pa.types.is_temporal(self.template.type) or self.calendar is not None
 
     @property
     def kind(self) -> str:
         if self.is_time:
-            return "date" if is_date(self.template.type) else "time"
+            return "date" if is_date(self.template.type) or self.calendar else "time"
         least = self.domain.ends[0] if self.extremes is None else self.extremes[0]
         return "number" if decimals(self.domain) != 0 else "count" if least >= 0 else "integer"
 
@@ -168,6 +170,8 @@ class Number(Column):
         return ", ".join(filter(None, phrases)) or "any time"
 
     def _written(self, value: float) -> str:
+        if self.calendar == "digits":
+            return f"{digits_of_seconds(np.array([value]))[0]:.0f}"
         if self.is_time:
             return str(self.from_floats(np.array([value]))[0]).removesuffix(" 00:00:00")
         return f"{value:.6g}" if self.domain.step is None else f"{value:.12g}"
@@ -181,23 +185,31 @@ class Number(Column):
 
     def typed(self, array: pa.Array, reading: Reading, is_from_file: bool) -> pa.Array:
         array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+        is_temporal = pa.types.is_temporal(self.template.type)
         if is_text(array.type):
             text = Text(self.name, array, reading, is_from_file)
-            if not self.is_time or text.is_marker.all():
+            if not is_temporal or text.is_marker.all():
                 array = text.numbers(self.decimal)
             elif dates := text.dates(self.date_format):
                 array = dates[0]
-        is_fitting = pa.types.is_temporal(array.type) if self.is_time else is_numeric(array.type)
+        is_fitting = pa.types.is_temporal(array.type) if is_temporal else is_numeric(array.type)
         if not is_fitting and not pc.all(array.is_null(nan_is_null=True)).as_py() and len(array):
             example = array.drop_null()[0].as_py()
-            raise ValueError(
-                f'column "{self.name}" must hold {"dates" if self.is_time else "numbers"}, not {example!r}'
-            )
+            raise ValueError(f'column "{self.name}" must hold {"dates" if is_temporal else "numbers"}, not {example!r}')
+        if self.calendar == "local" and is_date(array.type) and getattr(array.type, "tz", None) is None:
+            return in_zone(array, self.template.type)
         return array
 
     def floats(self, array: pa.Array) -> np.ndarray:
         """As `as_floats`. A narrow float stands for the point of the grid that it is the nearest to."""
+        if self.calendar == "local" and pa.types.is_timestamp(array.type):
+            array = on_clocks(array, self.template.type.tz)
         values = as_floats(self.name, array)
+        if self.calendar == "digits":
+            seconds = seconds_of_digits(values)
+            if (is_stray := np.isnan(seconds) & ~np.isnan(values)).any():
+                raise ValueError(f'column "{self.name}" holds dates such as 20240131, not {array[is_stray.argmax()]}')
+            return seconds
         if self.domain.step is None or array.type not in (pa.float16(), pa.float32()):
             return values
         points = on_grid(values, self.domain)
@@ -206,7 +218,7 @@ class Number(Column):
     def encode(self, array: pa.Array) -> tuple[np.ndarray, np.ndarray | float]:
         """The core's values, and the log-Jacobians. A date's density is for a day."""
         values = self.floats(array)
-        log_jacobian = math.log((_DAY if is_date(self.template.type) else 1) / self.units.unit)
+        log_jacobian = math.log((DAY if self.kind == "date" else 1) / self.units.unit)
         if log_jacobian and len(atoms := np.array(self.domain.point_masses)):
             # An atom that is on no grid scores a probability, which has no units.
             apart = atoms[on_grid(atoms, self.domain) != atoms] if self.domain.step else atoms
@@ -236,19 +248,22 @@ class Number(Column):
         return self.from_floats(self.exact(values))
 
     def from_floats(self, values: np.ndarray) -> pa.Array:
-        """The inverse of `as_floats`."""
+        """The inverse of `floats`."""
         kind = self.template.type
-        if self.is_time:
+        if self.calendar == "digits":
+            values = digits_of_seconds(values)
+        elif self.is_time:
             whole, ticks = np.floor(values), _ticks_per_second(kind)
             if pa.types.is_time(kind):
-                whole %= _DAY
+                whole %= DAY
             counts = (
                 np.rint(values * ticks)
                 if ticks < 1
                 else whole.astype(np.int64) * ticks
                 + np.rint(values % 1 * min(ticks, 1e6)).astype(np.int64) * max(1, ticks // 10**6)
             )
-            return pa.array(counts.astype(np.int32 if kind.bit_width == 32 else np.int64)).view(kind)
+            stored = pa.array(counts.astype(np.int32 if kind.bit_width == 32 else np.int64))
+            return in_zone(stored, kind) if self.calendar == "local" else stored.view(kind)
         if pa.types.is_integer(kind):
             limits = np.iinfo(kind.to_pandas_dtype())
             values = np.rint(values).clip(limits.min, np.nextafter(limits.max + 1.0, 0))
@@ -269,7 +284,7 @@ def is_date(kind: pa.DataType) -> bool:
 
 
 def _ticks_per_second(kind: pa.DataType) -> Any:
-    return 1 / _DAY if kind == pa.date32() else 1000 if kind == pa.date64() else _PER_SECOND[kind.unit]
+    return 1 / DAY if kind == pa.date32() else 1000 if kind == pa.date64() else _PER_SECOND[kind.unit]
 
 
 def as_floats(name: Hashable, array: pa.Array) -> np.ndarray:
@@ -277,7 +292,7 @@ def as_floats(name: Hashable, array: pa.Array) -> np.ndarray:
     if pa.types.is_temporal(kind := array.type):
         ticks = array.view(pa.int32() if kind.bit_width == 32 else pa.int64()).cast(pa.float64(), safe=False)
         seconds = ticks.to_numpy(zero_copy_only=False)
-        return seconds * _DAY if kind == pa.date32() else seconds / _ticks_per_second(kind)
+        return seconds * DAY if kind == pa.date32() else seconds / _ticks_per_second(kind)
     values = array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     if pa.types.is_floating(kind) and (is_infinite := np.isinf(values)).any():
         row = int(is_infinite.argmax())

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from ..domain import Domain
 from ..schema import MAX_LEVELS
+from .calendars import are_digit_dates, are_local_days
 from .columns import Category, Column, Number, as_floats, is_numeric, precision
 from .domains import following, infer_domain
 from .frames import Frame, distinct, is_text
@@ -119,7 +120,7 @@ class Inference:
                 is_from_file and text.decimal is None and text.looks_numeric() and text.share(text.is_number["."]) == 1
             )
             return text.numbers(".") if is_whole else text.labels(), None
-        if text.looks_numeric():
+        if text.looks_numeric() and not _are_numerals_and_a_word(text):
             parsed = text.numbers(self.decimal), None
         elif (dates := text.dates()) is not None:
             parsed = dates  # type: ignore[assignment]
@@ -142,11 +143,18 @@ class Inference:
                 count <= min(FEW_VALUES, present / 3) and name not in self.numeric and is_numeric(array.type)
             ):
                 return self._category(name, array, dtype)
-        if is_numeric(array.type) and name not in self.numeric and is_row_key(name, values, present):
-            return "IDs"
-        extremes = [float(np.fmin.reduce(values)), float(np.fmax.reduce(values))]
-        template, units = pa.array([], array.type), Units.of(values)
-        return Number(name, template, dtype, Domain(), units, extremes, self.decimal, date_format)
+        column = Number(name, pa.array([], array.type), dtype, Domain(), Units(), None, self.decimal, date_format)
+        if is_numeric(array.type) and name not in self.numeric:
+            if are_digit_dates(values):
+                column.calendar = "digits"
+                self.notes.append(f'column "{name}" was read as dates such as 20240131; if not, list it in numeric')
+            elif is_row_key(name, values, present):
+                return "IDs"
+        elif name not in self.named and are_local_days(array):
+            column.calendar = "local"
+        values = column.floats(array) if column.calendar else values
+        column.units, column.extremes = Units.of(values), [float(np.fmin.reduce(values)), float(np.fmax.reduce(values))]
+        return column
 
     def _give_domains(self) -> None:
         pairs = [
@@ -154,7 +162,7 @@ class Inference:
             for column, array in zip(self.columns, self.arrays, strict=True)
             if isinstance(column, Number)
         ]
-        numbers = [as_floats(column.name, array) for column, array in pairs]
+        numbers = [column.floats(array) for column, array in pairs]
         copies = _copies(self.arrays) if pairs else 1
         for (column, array), values, follows in zip(pairs, numbers, following(numbers) if pairs else (), strict=True):
             if column.name in self.named:
@@ -208,6 +216,14 @@ def _is_identifier(name: Hashable, array: pa.Array, text: Text | None) -> bool:
     if is_numeric(array.type) and (as_floats(name, array) % 1 > 0).any():
         return False
     return len(np.unique(distinct(array.drop_null())[1])) > MANY_VALUES
+
+
+def _are_numerals_and_a_word(text: Text) -> bool:
+    """Such as 4, 6, 8 and "rotary". The numerals alone would be levels, so the word is one more."""
+    is_numeral = text.is_number["."] | text.is_number[","]
+    is_word = ~is_numeral & ~text.is_marker
+    is_few = is_numeral.sum() <= min(FEW_VALUES, text.counts[is_numeral].sum() / 3)
+    return bool(is_few and is_word.any())
 
 
 def _copies(arrays: list[pa.Array]) -> float:

@@ -23,7 +23,7 @@ from ..randomness import seeded
 from ..tensors import whole_number
 from . import showing
 from .codec import Codec
-from .columns import Category, Number, as_floats, column_from
+from .columns import Category, Number, column_from
 from .filling import with_fills
 from .frames import Frame, build
 from .reading import Reading
@@ -181,7 +181,7 @@ class TableModel:
                 return dict(zip(coded.levels, (probabilities / probabilities.sum()).tolist(), strict=True))
             assert isinstance(coded, Number)
             if place in cells:
-                summary, spread = as_floats(column, cells[place]).repeat(1 + len(QUANTILES)), 0.0
+                summary, spread = coded.floats(cells[place]).repeat(1 + len(QUANTILES)), 0.0
             else:
                 points = coded.exact(marginal.icdf(QUANTILES).cpu().numpy())
                 summary = np.append(coded.units.from_core(marginal.mean.cpu().numpy()), points)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..models.density import TreeDensity
 from .codec import Codec
-from .columns import Category, Number, as_floats
+from .columns import Category, Number
 
 _YEAR = 365.2425 * 86_400
 
@@ -55,6 +55,7 @@ def plottable(codec: Codec, arrays: list[pa.Array]) -> list[np.ndarray]:
     """Codes for categories, years for dates, and numbers as they are."""
     columns = []
     for column, array in zip(codec.columns, arrays, strict=True):
-        values = column.encode(array) if isinstance(column, Category) else as_floats(column.name, array)
+        assert isinstance(column, Category | Number)
+        values = column.encode(array) if isinstance(column, Category) else column.floats(array)
         columns.append(1970 + values / _YEAR if column.kind == "date" else values)
     return columns
