@@ -8,16 +8,13 @@ import tomllib
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 import tree_density as td
 
 from .files import check_target, replacing
-
-if TYPE_CHECKING:
-    from .table.frames import Frame
 
 _CHUNK_ROWS = 100_000
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -58,6 +55,7 @@ def _configure(context: click.Context, _: Any, path: Path | None) -> None:
     """The file's keys are the options' names. A flag outranks the file."""
     if path is None:
         return
+    context.meta["config"] = path
     try:
         settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeError) as error:
@@ -94,7 +92,7 @@ def _options(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 _reading_options = _options(
-    click.option("--separator", help="Of a CSV file. By default the reader finds it, which is slower."),
+    click.option("--separator", help="Of a CSV file. By default it is found from the first lines."),
     click.option("--skip-rows", type=click.IntRange(0), help="Lines above the header."),
     click.option("--header/--no-header", default=None, help="Whether the first line holds the names."),
     click.option("--encoding", help="Such as cp1252 or utf-16. The default is UTF-8."),
@@ -140,20 +138,16 @@ def _evidence(table: "td.TableModel", pairs: tuple[str, ...]) -> dict[Any, str]:
     return given
 
 
-def _chunks(path: Path, reading: "td.Reading") -> Iterator["Frame"]:
-    from .table.frames import Frame
-
-    return Frame.parts(path, reading)
-
-
 def _write(frames: Any, output: Path | None, escape: bool) -> None:
     from .table.writing import write_table
 
     write_table(frames, output, escape)
 
 
-def _apart(output: Path | None, *inputs: Path) -> None:
-    if output is not None and check_target(output).exists() and any(os.path.samefile(output, path) for path in inputs):
+def _apart(output: Path | None, *inputs: Path | None) -> None:
+    if output is None or not check_target(output).exists():
+        return
+    if any(os.path.samefile(output, path) for path in inputs if path is not None):
         raise ValueError(f"the output {output} would replace an input; choose another name")
 
 
@@ -192,7 +186,7 @@ def main() -> None:
 @_reading_options
 def fit(data: Path, output: Path, **options: Any) -> None:
     """Fit a model to DATA."""
-    _apart(output, data)
+    _apart(output, data, options["validation"], click.get_current_context().meta.get("config"))
     reading, training = td.Reading(**_taken(options, _READING)), td.Training(**_taken(options, _TRAINING))
     table = td.fit_table(data, reading=reading, training=training, **_taken(options, tuple(options)))
     table.save(output)
@@ -210,12 +204,11 @@ def score(model: Path, data: Path, output: Path | None, escape: bool, device: st
     _apart(output, model, data)
     import pandas as pd
 
+    from .table.frames import Frame
+
     table, reading = _table(model, device), td.Reading(**_taken(options, _READING))
-    _write(
-        (pd.DataFrame({"log_density": table.score(chunk, reading=reading)}) for chunk in _chunks(data, reading)),
-        output,
-        escape,
-    )
+    parts = Frame.parts(data, reading, every_row=True)
+    _write((pd.DataFrame({"log_density": table.score(part, reading=reading)}) for part in parts), output, escape)
 
 
 @main.command()
@@ -263,19 +256,29 @@ def impute(
     **options: Any,
 ) -> None:
     """Fill the missing cells of DATA, and leave every other cell as it is."""
-    _apart(output, model)
-    from .table.reading import is_parquet
+    import pyarrow as pa
 
-    table, reading = _table(model, device), td.Reading(**_taken(options, _READING))
+    from .table.frames import PART_ROWS, Frame
+    from .table.reading import is_parquet, read_file
+    from .table.writing import with_index
 
-    def filled() -> Iterator[Any]:
-        for number, chunk in enumerate(_chunks(data, reading)):
-            as_text = not (output and is_parquet(output))
-            found = table.impute(chunk, draws=draws, seed=seed + number * 1_000_003, reading=reading, as_text=as_text)
-            for draw, completed in enumerate([found] if draws is None else found, 1):
-                if draws is not None:
-                    completed.insert(0, "draw", draw)
-                yield completed
+    reading, as_text = td.Reading(**_taken(options, _READING)), not (output and is_parquet(output))
+    # The result may replace DATA only if it holds all that DATA did.
+    _apart(output, model, data if reading.skip_rows or as_text == is_parquet(data) else None)
+    table = _table(model, device)
+
+    def filled() -> Iterator[pa.Table]:
+        start = 0
+        for number, part in enumerate(read_file(data, reading, PART_ROWS, every_row=True)):
+            if draws is not None and "draw" in part.column_names:
+                raise ValueError(f'{data} has a column "draw", which --draws would write; rename it')
+            frame = Frame(with_index(part, start) if as_text else part, is_text=not is_parquet(data))
+            found = table.impute(frame, draws=draws, seed=seed + number * 1_000_003, reading=reading, as_text=as_text)
+            start += len(part)
+            if draws is None:
+                yield found
+            else:
+                yield from (rows.add_column(0, "draw", pa.repeat(n, len(part))) for n, rows in enumerate(found, 1))
 
     _write(filled(), output, escape)
 
@@ -311,7 +314,7 @@ def query(model: Path, column: str, given: tuple[str, ...], output: Path | None,
 @click.option("-o", "--output", type=Path, help="A file: text, .dot, or a picture such as .png, .svg or .pdf.")
 def show(model: Path, dot: bool, plot: str | None, data: Path | None, output: Path | None) -> None:
     """Describe a model: its columns' kinds and its edges."""
-    _apart(output, model, *filter(None, [data]))
+    _apart(output, model, data)
     suffix = output.suffix.lower() if output else ""
     if plot and output is None:
         raise ValueError("--plot needs a file to draw in, such as -o picture.png")

@@ -70,7 +70,7 @@ def test_a_doubtful_file_names_the_cause_and_a_flag_mends_it(clean, write, messa
         ("a,b\n", "no rows"),
         ("1.5,2.5\n3.5,4.5\n", "no header"),
         ("a,b\n1,2\n3\n", "row 3 .* fewer cells"),
-        ("a,b\n1,2\n3,4,5\n", "line 3"),
+        ("a,b\n1,2\n3,4,5\n", "row 3 .* more cells"),
         ("a;b\n1,234;x\n2,345;y\n", "decimals or thousands"),
         ("a,b\n01/02/2024,x\n03/04/2024,y\n", "date_format"),
     ],

@@ -97,8 +97,11 @@ class Codec:
                 row[place] = column.encode(cell)[0]
                 if row[place] < 0:
                     raise ValueError(f'column "{name}" has no level {value!r}; its levels are {listed(column.levels)}')
-            if not np.isnan(row[place]):
-                cells[place] = column.decode(row[place, None]) if place in self.discrete else _as_typed(cell, column)
+            if np.isnan(row[place]):
+                raise ValueError(
+                    f'column "{name}" is given as {value!r}, a missing cell; give a value, or leave it out'
+                )
+            cells[place] = column.decode(row[place, None]) if place in self.discrete else _as_typed(cell, column)
         return torch.from_numpy(row), cells
 
 

@@ -9,8 +9,11 @@ import narwhals as nw
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from .reading import Reading, is_parquet, read_file
+
+PART_ROWS = 50_000
 
 
 class Frame:
@@ -33,15 +36,18 @@ class Frame:
         self.backend, self.is_text = self.table.implementation.value, is_text
 
     @classmethod
-    def of(cls, data: Any, reading: Reading) -> "Frame":
+    def of(cls, data: Any, reading: Reading, every_row: bool = False) -> "Frame":
         if isinstance(data, str | os.PathLike):
-            (whole,) = read_file(data, reading)
-            return cls(whole, is_text=not is_parquet(data))
+            (whole,) = cls.parts(data, reading, None, every_row)
+            return whole
         return data if isinstance(data, Frame) else cls(data)
 
     @classmethod
-    def parts(cls, path: str | os.PathLike[str], reading: Reading, rows: int = 50_000) -> Iterator["Frame"]:
-        return (cls(chunk, is_text=not is_parquet(path)) for chunk in read_file(path, reading, rows))
+    def parts(
+        cls, path: str | os.PathLike[str], reading: Reading, rows: int | None = PART_ROWS, every_row: bool = False
+    ) -> Iterator["Frame"]:
+        """As `read_file`, in pandas."""
+        return (cls(as_pandas(part), not is_parquet(path)) for part in read_file(path, reading, rows, every_row))
 
     def __len__(self) -> int:
         return len(self.table)
@@ -51,6 +57,9 @@ class Frame:
             array = self.table.get_column(name).to_arrow()
         elif (array := _as_arrow(series := self.table.to_native()[name])) is None:
             array = pa.array(series.map(str, na_action="ignore"), from_pandas=True)
+        if pa.types.is_dictionary(array.type):
+            chunks = array.chunks if isinstance(array, pa.ChunkedArray) else [array]
+            array = pa.chunked_array([*map(_without_null_levels, chunks)], array.type)
         array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
         return array.cast(pa.large_string()) if pa.types.is_string_view(array.type) else array
 
@@ -60,8 +69,17 @@ class Frame:
             return None if self.is_text else str(self.table.to_native()[name].dtype)
         return "enum" if self.table.schema[name] == nw.Enum else None
 
-    def replaced(self, arrays: Mapping[Any, pa.Array]) -> Any:
-        """A copy with these columns in place of its own, in their own types where those can hold them."""
+    def replaced(self, arrays: Mapping[Any, pa.Array], missing: Mapping[Any, np.ndarray]) -> Any:
+        """A copy with these columns in place of its own, in their own types where those can hold them.
+
+        Python objects are replaced only where they are `missing`, since Arrow gives a whole column one type.
+        """
+        if isinstance(table := self.table.to_native(), pa.Table):
+            for name, array in arrays.items():
+                field = table.field(place := self.names.index(name))
+                array = array.cast(field.type) if is_text(field.type) and is_text(array.type) else array
+                table = table.set_column(place, field.with_type(array.type), array)
+            return table
         dtypes = {
             name: self.dtype(name) if array.type == self.array(name).type else None for name, array in arrays.items()
         }
@@ -75,8 +93,33 @@ class Frame:
                 objects = old.cat.categories if old.dtype == "category" else old.dropna().unique()
                 spelled = {str(value): value for value in objects}
                 series = series.astype(str).map(lambda text, known=spelled: known.get(text, text)).astype(old.dtype)
+            if old.dtype == object and not self.is_text:
+                series = old.mask(missing[name], series.to_numpy(object))
             result[name] = series
         return result
+
+
+def as_pandas(table: pa.Table) -> pd.DataFrame:
+    """With a nullable or an Arrow type wherever NumPy's would round a value."""
+
+    def exact_type(kind: pa.DataType) -> pd.ArrowDtype | None:
+        return pd.ArrowDtype(kind) if pa.types.is_nested(kind) or kind == pa.time64("ns") else None
+
+    frame = table.to_pandas(types_mapper=exact_type, integer_object_nulls=True)
+    for place, (name, dtype) in enumerate(frame.dtypes.items()):
+        field = table.schema.get_field_index(str(name))
+        if dtype == "object" and field >= 0 and pa.types.is_integer(kind := table.field(field).type):
+            frame.isetitem(place, frame.iloc[:, place].astype(str(kind).replace("u", "U").replace("i", "I")))
+    return frame
+
+
+def _without_null_levels(array: pa.DictionaryArray) -> pa.DictionaryArray:
+    """Arrow lets a missing cell point to a null in the dictionary."""
+    if not array.dictionary.null_count:
+        return array
+    levels = array.dictionary.drop_null()
+    codes = pc.index_in(array.dictionary, levels).take(array.indices).cast(array.type.index_type)
+    return pa.DictionaryArray.from_arrays(codes, levels, ordered=array.type.ordered)
 
 
 def _as_arrow(series: pd.Series) -> pa.Array | None:

@@ -24,7 +24,7 @@ from ..tensors import whole_number
 from . import showing
 from .codec import Codec
 from .columns import Category, Number, column_from
-from .filling import with_fills
+from .filling import exactly_typed, with_fills
 from .frames import Frame, build
 from .reading import Reading
 
@@ -97,9 +97,11 @@ class TableModel:
             warnings.warn(note, TableNote, stacklevel=4)
 
     def _frame(self, data: Any, reading: Reading | None) -> tuple[Frame, list[pa.Array]]:
-        frame = Frame.of(data, reading or Reading())
+        frame = Frame.of(data, reading or Reading(), every_row=True)
         reading = reading or self.reading
-        return frame, self.codec.typed(frame, replace(reading, missing=reading.missing or self.reading.missing))
+        if reading.missing is None:
+            reading = replace(reading, missing=self.reading.missing)
+        return frame, self.codec.typed(frame, reading)
 
     def score(self, data: Any, *, reading: Reading | None = None) -> np.ndarray:
         """The log-density of the cells that each row has. A level that training never saw counts as very rare."""
@@ -142,16 +144,18 @@ class TableModel:
         """
         frame, arrays = self._frame(data, reading)
         missing = np.stack([array.is_null(nan_is_null=True).to_numpy(zero_copy_only=False) for array in arrays])
-        rows, tables, keeps_text = missing.any(0), [], as_text or not frame.is_text
-        names = self.codec.name_in(frame)
-        for fills in self._fills(
-            self.codec.encode(arrays).values[torch.from_numpy(rows)], missing[:, rows], draws, seed
-        ):
-            changed = {} if keeps_text else dict(zip(names, arrays, strict=True))
-            for place, column_fills in fills.items():
-                cells = frame.array(names[place]) if keeps_text else arrays[place]
-                changed[names[place]] = with_fills(cells, missing[place], column_fills, self.codec.columns[place])
-            tables.append(frame.replaced(changed))
+        rows, tables, names = missing.any(0), [], self.codec.name_in(frame)
+        cells, converted = [*map(frame.array, names)], {}
+        if frame.is_text and not as_text:
+            cells = [*map(exactly_typed, cells, arrays, self.codec.columns)]
+            converted = dict(zip(names, cells, strict=True))
+        values = self.codec.encode(arrays).values[torch.from_numpy(rows)]
+        for fills in self._fills(values, missing[:, rows], draws, seed):
+            filled = {
+                names[place]: with_fills(cells[place], missing[place], column_fills, self.codec.columns[place])
+                for place, column_fills in fills.items()
+            }
+            tables.append(frame.replaced(converted | filled, dict(zip(names, missing, strict=True))))
         return tables[0] if draws is None else tables
 
     def _fills(

@@ -1,4 +1,4 @@
-"""CSV and Parquet files. One call of the reader parses each; this module only notices when it has misread one."""
+"""CSV and Parquet files, as Arrow tables. A standard reader parses each; this module notices a misreading."""
 
 import csv
 import itertools
@@ -10,10 +10,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet
+from pandas.io.common import get_handle
 
 _ADVICE = "If a title lies above the header, set skip_rows; if the separator was misjudged, set separator"
+_SEPARATORS = ",;\t|"
+_CELLS_AT_ONCE = 1 << 18  # which bounds the memory that Python's strings take
+_TOTAL = r"(?i)^\s*(grand |sub)?(totals?|sum):?\s*$"
+HEADING = b"heading"
+"""The key, in a field's metadata, of its name as the CSV file wrote it."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +29,7 @@ class Reading:
     """What a reader cannot tell of a file, or the inference of a column of text.
 
     Args:
-        separator: By default the reader finds it from the header. Stating it makes large files much faster.
+        separator: By default, whichever of a comma, a semicolon, a tab and a bar fits the first lines.
         skip_rows: The lines above the header.
         header: Whether the first line holds names. If not, they are `x0`, `x1` and so on.
         encoding: The default is UTF-8, with or without a byte-order mark.
@@ -51,68 +59,134 @@ def is_parquet(path: str | os.PathLike[str]) -> bool:
     return Path(path).suffix.lower() in (".parquet", ".pq")
 
 
-def read_file(path: str | os.PathLike[str], reading: Reading, rows: int | None = None) -> Iterator[pd.DataFrame]:
-    """The file whole, or in parts of `rows` rows. A CSV file's cells are all text."""
+def read_file(
+    path: str | os.PathLike[str], reading: Reading, rows: int | None = None, every_row: bool = False
+) -> Iterator[pa.Table]:
+    """The file whole, or in parts of at most `rows` rows.
+
+    A CSV file's cells are all text. Its lines of only separators teach nothing, and are kept only for `every_row`.
+    """
     if not Path(path).exists():
         raise FileNotFoundError(f"there is no file {path}")
     if Path(path).is_file() and not Path(path).stat().st_size:
         raise ValueError(f"{path} is empty")
     with _explained(path):
-        if is_parquet(path) and rows is None:
-            yield pd.read_parquet(Path(path))
-        elif is_parquet(path):
-            yield from (
-                batch.to_pandas()
-                for batch in pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 16).iter_batches(rows)
-            )
+        if not is_parquet(path):
+            parts = _read_csv(Path(path), reading, rows, every_row)
+            yield from parts if rows else [pa.concat_tables(parts)]
+        elif rows is None or Path(path).is_dir():
+            yield pyarrow.parquet.read_table(path)
         else:
-            yield from _read_csv(Path(path), reading, rows)
+            with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 16) as file:
+                batches = ([batch] for batch in file.iter_batches(rows)) if file.metadata.num_rows else [[]]
+                yield from (pa.Table.from_batches(batch, file.schema_arrow) for batch in batches)
 
 
-def _read_csv(path: Path, reading: Reading, rows: int | None) -> Iterator[pd.DataFrame]:
-    separator = {"tab": "\t", "\\t": "\t"}.get(reading.separator or "", reading.separator)
-    options: dict[str, Any] = {"sep": separator, "engine": "c" if separator and len(separator) == 1 else "python"}
-    options |= {"skiprows": reading.skip_rows, "encoding": reading.encoding, "chunksize": rows, "iterator": True}
-    with pd.read_csv(path, header=None, dtype=str, na_filter=False, skipinitialspace=True, **options) as reader:
-        first = _without_blank_rows(next(reader))
-        if len(first) <= reading.header:
+def _read_csv(path: Path, reading: Reading, rows: int | None, every_row: bool) -> Iterator[pa.Table]:
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder; if it holds partitioned Parquet, end its name with .parquet")
+    with get_handle(path, "r", encoding=reading.encoding, compression="infer") as opened:
+        records = _records(path, itertools.islice(opened.handle, reading.skip_rows, None), reading)
+        head = list(itertools.islice(records, 1000))
+        if not head:
+            raise ValueError(f"{path} is empty")
+        width, body = len(head[0]), head[reading.header :]
+        if not any(cell.strip() for record in body for cell in record) and not (every_row and body):
             raise ValueError(f"{path} has no rows of data")
-        names = [unescaped(str(name).strip()) for name in first.iloc[0].fillna("")]
-        names = names if reading.header else [f"x{number}" for number in range(len(names))]
-        first = first.iloc[int(reading.header) :]
-        kept = _checked_names(path, names, first.head(1000), reading)
-        for chunk in itertools.chain([first], map(_without_blank_rows, reader)):
-            if (is_short := chunk.iloc[:, max(kept)].isna()).any():
-                raise ValueError(f"row {is_short.idxmax() + 1} of {path} has fewer cells than its header. {_ADVICE}")
-            yield chunk[list(kept)].rename(columns=kept).reset_index(drop=True)
+        headings = head[0] if reading.header else [f"x{place}" for place in range(width)]
+        names = _checked_names(path, [unescaped(heading.strip()) for heading in headings], body, reading)
+        schema = pa.schema(
+            pa.field(name, pa.large_string(), metadata={HEADING: headings[p]}) for p, name in names.items()
+        )
+        records, start, last = itertools.chain(body, records), 1 + reading.header, None
+        while part := list(itertools.islice(records, min(rows or _CELLS_AT_ONCE, max(1000, _CELLS_AT_ONCE // width)))):
+            columns, is_blank = _columns(path, part, list(names), width, start)
+            table, start = pa.table(columns, schema=schema), start + len(part)
+            last = last if is_blank.all() else table.filter(~is_blank)
+            if every_row or not is_blank.all():
+                yield table if every_row else last
+    if last is not None and _ends_in_totals(last):
+        raise ValueError(f"the last row of {path} holds totals, which would be taken for data; remove it")
 
 
-def _without_blank_rows(chunk: pd.DataFrame) -> pd.DataFrame:
-    """A spreadsheet saves an empty row as a line of separators."""
-    blank = chunk
-    for column in chunk.columns:
-        blank = blank[blank[column].fillna("").str.strip() == ""]
-    return chunk.drop(blank.index)
+def _records(path: Path, lines: Iterator[str], reading: Reading) -> Iterator[list[str]]:
+    """The cells of each row, from the header on."""
+    lines = itertools.dropwhile(lambda line: not line.strip(f"{_SEPARATORS} \r\n"), lines)
+    head = list(itertools.islice(lines, 50))
+    separator = {"tab": "\t", "\\t": "\t"}.get(reading.separator or "", reading.separator)
+    if head and (stated := re.fullmatch(r'"?sep=(.)"?\1*\r?\n?', head[0])):  # Excel's own line
+        separator, head = separator or stated[1], head[1:]
+    if not head:
+        return iter(())
+    separator, lines = separator or _separator(path, head), itertools.chain(head, lines)
+    if len(pattern := separator) > 1:  # a regular expression, which the reader does not take
+        separator, lines = "\x1f", (re.sub(pattern, "\x1f", line.strip()) for line in lines)
+    # Spaces belong to their cells, unless the first line shows that they follow every separator.
+    _, *others = next(csv.reader(head, delimiter=separator))
+    is_padded = separator == " " or (bool(others) and all(cell[:1] in " " for cell in others) and any(others))
+    records = csv.reader(lines, delimiter=separator, skipinitialspace=is_padded, strict=True)
+    first = next(records)
+    # An empty line is a missing cell if there is one column, and otherwise no row.
+    return itertools.chain([first], filter(None, records) if len(first) > 1 else (cells or [""] for cells in records))
 
 
-def _checked_names(path: Path, names: list[str], rows: pd.DataFrame, reading: Reading) -> dict[int, str]:
+def _separator(path: Path, lines: list[str]) -> str:
+    def widths(mark: str) -> list[int]:
+        return [len(cells) for cells in csv.reader(lines, delimiter=mark, skipinitialspace=True) if cells]
+
+    splits = {mark: found for mark in _SEPARATORS if (found := widths(mark))[0] > 1}
+    fitting = [mark for mark, found in splits.items() if len(set(found)) == 1]
+    if len(fitting) > 1:
+        raise ValueError(f"both {fitting[0]!r} and {fitting[1]!r} could separate the cells of {path}; set separator")
+    if not splits and len(words := set(widths(" "))) == 1 < min(words):
+        raise ValueError(f'{path} has one column, or several with spaces between them; set separator to "," or " "')
+    return max(fitting or splits, key=lambda mark: splits[mark][0], default=",")
+
+
+def _columns(
+    path: Path, records: list[list[str]], places: list[int], width: int, start: int
+) -> tuple[list[pa.Array], np.ndarray]:
+    """The cells at these `places`, and which rows are blank. No other place may hold anything."""
+    lists = pa.array(records, pa.large_list(pa.large_string()))
+    cells, offsets = lists.values, lists.offsets.to_numpy()
+    filled = np.flatnonzero(pc.binary_length(pc.utf8_trim_whitespace(cells)).to_numpy())
+    rows, lengths = np.searchsorted(offsets, filled, "right") - 1, np.diff(offsets)
+    is_blank = np.bincount(rows, minlength=len(records)) == 0
+    is_short, is_long = (lengths <= max(places)) & ~is_blank, (lengths > width) & ~is_blank
+    is_long[rows[~np.isin(filled - offsets[rows], places)]] = True
+    if (is_bad := is_short | is_long).any():
+        row = int(is_bad.argmax())
+        problem = "fewer" if is_short[row] else "more"
+        raise ValueError(f"row {start + row} of {path} has {problem} cells than its header has names. {_ADVICE}")
+    taken = (cells.take(pa.array(offsets[:-1] + place, mask=lengths <= place)) for place in places)
+    return [column.fill_null("") for column in taken], is_blank
+
+
+def _ends_in_totals(table: pa.Table) -> bool:
+    """Whether the last row is numbers and one word, such as Total, that no other row has there."""
+    last = [column[-1].as_py() for column in table.columns]
+    words = [place for place, cell in enumerate(last) if any(map(str.isalpha, cell))]
+    return (
+        len(words) == 1
+        and re.match(_TOTAL, last[words[0]]) is not None
+        and any(map(str.isdigit, "".join(last)))
+        and pc.sum(pc.match_substring_regex(table[words[0]], _TOTAL)).as_py() == 1 < len(table)
+    )
+
+
+def _checked_names(path: Path, names: list[str], rows: list[list[str]], reading: Reading) -> dict[int, str]:
     """The name of each column that has one, or has data."""
-    cells = [[cell for cell in rows[place].dropna().str.strip() if cell] for place in rows.columns]
+    columns = itertools.islice(itertools.zip_longest(names, *rows, fillvalue=""), len(names))
+    cells = [[*filter(None, map(str.strip, column[1:]))] for column in columns]
     used = [place for place, cell in enumerate(cells) if cell]
     unnamed = [place for place in used if not names[place]]
     # A wrong separator leaves whole lines in one cell, and each then holds the true one equally often.
-    is_unsplit = reading.separator is None and any(
-        len({cell.count(mark) for cell in cells[0]}) == 1
-        and mark in cells[0][0]
-        and (len(used) == 1 or (len(cells[0]) > 1 and mark in names[0]))
-        for mark in (";\t|," if cells[0] else "")
+    is_unsplit = (
+        reading.separator is None
+        and len(names) == 1 < len(cells[0])
+        and any(0 not in (counts := {cell.count(mark) for cell in cells[0]}) and len(counts) == 1 for mark in ";\t|")
     )
-    if (
-        unnamed not in ([], [0])
-        or (unnamed and len(used) == 1)
-        or is_unsplit
-        or (len(used) == 1 < len(names) and not reading.separator)
-    ):
+    if unnamed not in ([], [0]) or (unnamed and len(used) == 1) or is_unsplit:
         raise ValueError(
             f"the first line of {path} does not fit its rows as a header: it was read as {names[:6]}. {_ADVICE}"
         )
@@ -135,18 +209,22 @@ def _explained(path: str | os.PathLike[str]) -> Iterator[None]:
         raise ValueError(
             f"{path} is not text in that encoding ({error}); set encoding, such as cp1252 or utf-16"
         ) from error
-    except (pd.errors.EmptyDataError, StopIteration) as error:
-        raise ValueError(f"{path} is empty") from error
-    except (pd.errors.ParserError, csv.Error) as error:
+    except pa.ArrowInvalid as error:
+        raise ValueError(f"{path} could not be read: {error}") from error
+    except csv.Error as error:
         raise ValueError(f"{path} could not be read as CSV: {str(error).strip()}. {_ADVICE}") from error
 
 
 _FORMULA = r"[=@\t\r]|[-+](?![\d.,]*(?:[eE][-+]?\d+)?\s*$)"
 
 
-def escaped(text: Any) -> Any:
-    """With an apostrophe before anything that a spreadsheet would run as a formula."""
-    return f"'{text}" if isinstance(text, str) and re.match(f"'*(?:{_FORMULA})", text) else text
+def escaped(text: Any, is_spelled: bool = False) -> Any:
+    """With an apostrophe before anything that a spreadsheet would run as a formula.
+
+    Text that `is_spelled` as a file had it is not escaped a second time.
+    """
+    pattern = _FORMULA if is_spelled else f"'*(?:{_FORMULA})"
+    return f"'{text}" if isinstance(text, str) and re.match(pattern, text) else text
 
 
 def unescaped(text: str) -> str:

@@ -1,8 +1,9 @@
 """Telling what a column of text holds: numbers, dates, booleans or labels. It never guesses between two readings."""
 
 import threading
+import unicodedata
 import warnings
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +42,8 @@ _NUMBER = (
     r"|^[-+]?(?i:inf|infinity)$"
 )
 _NUMBERS = {".": _NUMBER.format(group=",", point=r"\."), ",": _NUMBER.format(group=r"\.", point=",")}
+_CODE = r"^[A-Z]{2,5}$"
+_OFFSET = r"\d:\d\d.*(?P<offset>Z|[-+]\d\d:?\d\d)\s*$"
 _FILTERS_LOCK = threading.Lock()
 """Warning filters belong to the process, so two threads that saved and restored them at once would lose some."""
 
@@ -51,6 +54,20 @@ def _matches(texts: pa.Array, pattern: str) -> np.ndarray:
 
 def _is_in(texts: pa.Array, options: Iterable[str]) -> np.ndarray:
     return pc.is_in(texts, pa.array(list(options), texts.type)).to_numpy(zero_copy_only=False)
+
+
+def _mapped(texts: pa.Array, pattern: str, change: Callable[[str], str]) -> pa.Array:
+    """With `change` applied to the few texts that match `pattern`."""
+    chosen = pc.match_substring_regex(texts, pattern).fill_null(False)
+    return pc.replace_with_mask(texts, chosen, pa.array(map(change, texts.filter(chosen).to_pylist()), texts.type))
+
+
+def without_escapes(texts: pa.Array) -> pa.Array:
+    return _mapped(texts, "^'", unescaped)
+
+
+def has_mixed_offsets(texts: pa.Array) -> bool:
+    return pc.count_distinct(pc.struct_field(pc.extract_regex(texts, _OFFSET), "offset")).as_py() > 1
 
 
 @dataclass
@@ -65,7 +82,9 @@ class Text:
     def __post_init__(self) -> None:
         values, self.places = distinct(self.array)
         self.raw = values.cast(pa.large_string())
-        self.values = pc.utf8_normalize(pc.utf8_trim_whitespace(self.raw), "NFC")
+        trimmed = pc.utf8_trim_whitespace(without_escapes(self.raw) if self.is_from_file else self.raw)
+        # Arrow's own NFC decomposes, in many of its versions.
+        self.values = _mapped(trimmed, "[^[:ascii:]]", lambda text: unicodedata.normalize("NFC", text))
         self.counts = np.bincount(self.places, minlength=len(values) + 1)[:-1]
         stated = self.reading.missing
         self.is_missing = _is_in(self.values, ["", *(stated or ())])
@@ -101,6 +120,8 @@ class Text:
         is_number = self.is_number["."] | self.is_number[","]
         if self.share(_matches(self.values, r"^0\d+$")) > 0 or _matches(self.values, r"^\d{17,}$").any():
             return False
+        if self._is_numbering():
+            return False
         is_few = is_number.sum() <= 20 and not _matches(self.digits, r"\d[.,]\d")[is_number].any()
         if (is_number | self.is_marker).all():  # in a data frame, a few whole numbers were made text on purpose
             return is_number.any() and (
@@ -110,6 +131,14 @@ class Text:
         return self.share(is_number) >= (0.9 if len(strays) > 3 else 0.5) and (
             not is_few or strays.sum() == 1 < is_number.sum()
         )
+
+    def _is_numbering(self) -> bool:
+        """Whether it counts after a point, as versions and sections do: 1.1 and 1.10 both occur, and no 1.05."""
+        values = self.values.filter(~self.is_marker)
+        if not _matches(values, r"^\d+\.(0|[1-9]\d?)$").all():
+            return False
+        tens = values.filter(_matches(values, r"\.\d0$"))
+        return bool(_is_in(pc.utf8_slice_codeunits(tens, 0, -1), values.to_pylist()).any()) if len(tens) else False
 
     def numbers(self, decimal: str | None) -> pa.Array:
         """`decimal` is the mark that the rest of the table uses, if that is known."""
@@ -130,9 +159,9 @@ class Text:
         if (is_infinite := _matches(self.digits, "[fF]") & ~self.is_marker).any():
             raise self._error(is_infinite, "which is not finite; mend it, or list it in missing")
         plain = pc.replace_substring(pc.replace_substring(self.digits, "," if point == "." else ".", ""), ",", ".")
-        values = pc.if_else(pa.array(self.is_marker), "0", plain).cast(pa.float64())
-        is_whole = _matches(plain, r"^[-+]?\d{1,15}$").all(where=~self.is_marker)
-        return self._spread(values.cast(pa.int64()) if is_whole else values, self.is_marker)
+        values = pc.utf8_ltrim(pc.if_else(pa.array(self.is_marker), "0", plain), "+")
+        is_whole = _matches(values, r"^-?\d{1,18}$").all()
+        return self._spread(values.cast(pa.int64() if is_whole else pa.float64()), self.is_marker)
 
     def booleans(self) -> pa.Array | None:
         lower = pc.utf8_lower(self.values)
@@ -148,7 +177,8 @@ class Text:
         """The dates and their format. `known` is one that settles a doubt between two."""
         is_shaped = _matches(
             self.values,
-            r"^\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}\b|\b(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\b.*\d{2}$",
+            r"^\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}(?:\b|T\d)|"
+            r"\b(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\b.*\d{2}$",
         )
         if not self.reading.date_format and self.share(is_shaped) < 0.9:
             return None
@@ -162,7 +192,7 @@ class Text:
         elif guesses == [None, None]:
             guesses = [f"%{a}{mark}%{b}{mark}%y" for mark in "/.-" for a, b in ("dm", "md", "db")]
         forms = [self.reading.date_format, "ISO8601"] if self.reading.date_format else guesses
-        has_zone = bool(_matches(self.values, r"\d:\d\d.*(Z|[-+]\d\d:?\d\d)$").any())
+        has_zone = bool(_matches(self.values, _OFFSET).any())
         readings = {form: pd.to_datetime(texts, format=form, errors="coerce", utc=has_zone) for form in forms if form}
         if not (
             readings := {form: parsed for form, parsed in readings.items() if self.share(parsed.notna().to_numpy()) > 0}
@@ -189,13 +219,18 @@ class Text:
                 if self.reading.missing is None
                 else self._spread(self.raw, self.is_missing).cast(self.array.type)
             )
-        values = self.values
-        if _matches(values, "^'").any():
-            values = pa.array(map(unescaped, values.to_pylist()), values.type)
-        return self._spread(
-            values,
-            self.is_missing | _is_in(values, set(MARKERS).difference(known) if self.reading.missing is None else ()),
-        )
+        if self.reading.missing is not None:
+            return self._spread(self.values, self.is_missing)
+        is_absent = self.is_missing | _is_in(self.values, set(MARKERS).difference(known))
+        if (is_doubtful := is_absent & _is_in(self.values, ["NA"])).any():
+            others = pa.array([*map(str, known)], pa.string()) if known else self.values.filter(~is_absent)
+            if 3 * _matches(others, _CODE).sum() >= max(1, len(others)):
+                raise self._error(
+                    is_doubtful,
+                    'which among such codes may be one of them; set missing to "NA" if it marks a missing cell, '
+                    'or to "" if it is a level',
+                )
+        return self._spread(self.values, is_absent)
 
     def odd_markers(self, parsed: pa.Array) -> list[str]:
         """The texts that became missing cells in `parsed`, other than the commonest spellings."""
