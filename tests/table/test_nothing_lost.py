@@ -151,6 +151,20 @@ def test_python_objects_stay_as_they_are():
     assert td.fit_table(data, **FAST).impute(data)[1:].map(repr).equals(data[1:].map(repr))
 
 
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.array(["x", None, "y", "x"] * 5, pa.string_view()),
+        pa.array([b"x", None, b"y", b"x"] * 5, pa.binary_view()),
+        pa.array(pd.PeriodIndex(["2024-01", None, "2024-02", "2024-01"] * 5, freq="M").array),
+    ],
+)
+def test_views_and_extension_types_keep_their_type(column):
+    filled = td.fit_table(data := pa.table({"a": column})).impute(data)
+    assert filled.schema == data.schema
+    assert filled["a"].to_pylist() == [column[place].as_py() for place in (0, 0, 2, 0)] * 5
+
+
 def test_a_null_in_a_dictionary_is_a_missing_cell():
     data = pa.table({"a": pa.array(["x", None, "y", "x"] * 5).dictionary_encode(null_encoding="encode")})
     assert td.fit_table(data).impute(data)["a"].to_pylist() == ["x", "x", "y", "x"] * 5

@@ -55,13 +55,15 @@ class Frame:
     def array(self, name: Any) -> pa.Array:
         if self.backend != "pandas":
             array = self.table.get_column(name).to_arrow()
+            if isinstance(array.type, pa.BaseExtensionType):  # such as UUIDs and periods, which are read as their text
+                array = pa.array(array.to_pandas().map(str, na_action="ignore"), pa.string(), from_pandas=True)
         elif (array := _as_arrow(series := self.table.to_native()[name])) is None:
             array = pa.array(series.map(str, na_action="ignore"), from_pandas=True)
         if pa.types.is_dictionary(array.type):
             chunks = array.chunks if isinstance(array, pa.ChunkedArray) else [array]
             array = pa.chunked_array([*map(_without_null_levels, chunks)], array.type)
         array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
-        return array.cast(pa.large_string()) if pa.types.is_string_view(array.type) else array
+        return array.cast(_computable(array.type))
 
     def dtype(self, name: Any) -> str | None:
         """The column's type in its own library, where Arrow's type does not settle it."""
@@ -77,7 +79,12 @@ class Frame:
         if isinstance(table := self.table.to_native(), pa.Table):
             for name, array in arrays.items():
                 field = table.field(place := self.names.index(name))
-                array = array.cast(field.type) if is_text(field.type) and is_text(array.type) else array
+                if isinstance(field.type, pa.BaseExtensionType):  # back from text to the values that it spells
+                    array = table[name].take(pc.index_in(array, self.array(name)))
+                    if array.null_count:
+                        raise ValueError(f'column "{name}" holds {field.type}, which cannot be filled; make it text')
+                elif array.type == _computable(field.type):
+                    array = array.cast(field.type)
                 table = table.set_column(place, field.with_type(array.type), array)
             return table
         dtypes = {
@@ -111,6 +118,13 @@ def as_pandas(table: pa.Table) -> pd.DataFrame:
         if dtype == "object" and field >= 0 and pa.types.is_integer(kind := table.field(field).type):
             frame.isetitem(place, frame.iloc[:, place].astype(str(kind).replace("u", "U").replace("i", "I")))
     return frame
+
+
+def _computable(kind: pa.DataType) -> pa.DataType:
+    """A type that holds the same values, for those that many of Arrow's functions do not take."""
+    if pa.types.is_decimal(kind) and kind.bit_width < 128:
+        return pa.decimal128(kind.precision, kind.scale)
+    return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(kind, kind)
 
 
 def _without_null_levels(array: pa.DictionaryArray) -> pa.DictionaryArray:

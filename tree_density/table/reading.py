@@ -4,6 +4,7 @@ import csv
 import itertools
 import os
 import re
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from pandas.io.common import get_handle
 
 _ADVICE = "If a title lies above the header, set skip_rows; if the separator was misjudged, set separator"
 _SEPARATORS = ",;\t|"
-_CELLS_AT_ONCE = 1 << 18  # which bounds the memory that Python's strings take
+_ROWS_AT_ONCE = 2000  # few enough to keep Python's strings in the cache, and its collector idle
 _TOTAL = r"(?i)^\s*(grand |sub)?(totals?|sum):?\s*$"
 HEADING = b"heading"
 """The key, in a field's metadata, of its name as the CSV file wrote it."""
@@ -62,7 +63,7 @@ def is_parquet(path: str | os.PathLike[str]) -> bool:
 def read_file(
     path: str | os.PathLike[str], reading: Reading, rows: int | None = None, every_row: bool = False
 ) -> Iterator[pa.Table]:
-    """The file whole, or in parts of at most `rows` rows.
+    """The file whole, or in parts of about `rows` rows.
 
     A CSV file's cells are all text. Its lines of only separators teach nothing, and are kept only for `every_row`.
     """
@@ -72,8 +73,7 @@ def read_file(
         raise ValueError(f"{path} is empty")
     with _explained(path):
         if not is_parquet(path):
-            parts = _read_csv(Path(path), reading, rows, every_row)
-            yield from parts if rows else [pa.concat_tables(parts)]
+            yield from _joined(_read_csv(Path(path), reading, every_row), rows)
         elif rows is None or Path(path).is_dir():
             yield pyarrow.parquet.read_table(path)
         else:
@@ -82,7 +82,12 @@ def read_file(
                 yield from (pa.Table.from_batches(batch, file.schema_arrow) for batch in batches)
 
 
-def _read_csv(path: Path, reading: Reading, rows: int | None, every_row: bool) -> Iterator[pa.Table]:
+def _joined(blocks: Iterator[pa.Table], rows: int | None) -> Iterator[pa.Table]:
+    while part := list(itertools.islice(blocks, rows and max(1, rows // _ROWS_AT_ONCE))):
+        yield pa.concat_tables(part)
+
+
+def _read_csv(path: Path, reading: Reading, every_row: bool) -> Iterator[pa.Table]:
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; if it holds partitioned Parquet, end its name with .parquet")
     with get_handle(path, "r", encoding=reading.encoding, compression="infer") as opened:
@@ -98,14 +103,15 @@ def _read_csv(path: Path, reading: Reading, rows: int | None, every_row: bool) -
         schema = pa.schema(
             pa.field(name, pa.large_string(), metadata={HEADING: headings[p]}) for p, name in names.items()
         )
-        records, start, last = itertools.chain(body, records), 1 + reading.header, None
-        while part := list(itertools.islice(records, min(rows or _CELLS_AT_ONCE, max(1000, _CELLS_AT_ONCE // width)))):
-            columns, is_blank = _columns(path, part, list(names), width, start)
-            table, start = pa.table(columns, schema=schema), start + len(part)
-            last = last if is_blank.all() else table.filter(~is_blank)
+        records, start, recent = itertools.chain(body, records), 1 + reading.header, deque[pa.Table](maxlen=2)
+        while block := list(itertools.islice(records, _ROWS_AT_ONCE)):
+            columns, is_blank = _columns(path, block, list(names), width, start)
+            table, start = pa.table(columns, schema=schema), start + len(block)
+            if not is_blank.all():
+                recent.append(table.filter(~is_blank) if is_blank.any() else table)
             if every_row or not is_blank.all():
-                yield table if every_row else last
-    if last is not None and _ends_in_totals(last):
+                yield table if every_row else recent[-1]
+    if recent and _ends_in_totals(pa.concat_tables(recent)):
         raise ValueError(f"the last row of {path} holds totals, which would be taken for data; remove it")
 
 
