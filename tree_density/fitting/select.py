@@ -25,7 +25,7 @@ _ROWS_A_COMPONENT = 10
 _FEWEST_FOR_LOGISTIC = 500  # rows
 _SMALL_CELLS = 1 << 17  # beyond this, a continuous mixture beats the few components that EM can afford
 _VAST_CELLS = 1 << 23  # beyond this, only the richest candidate is worth its time
-_MOST_ROWS_FOR_BOTH = 4000  # with more, a few components add nothing to an autoregressive model
+_AMPLE_ROWS = 4000  # with more, no sparse network or mixture is a better fit than an autoregressive model
 _RANKING_ROUNDS = 4
 
 
@@ -113,6 +113,8 @@ def select(spec: Spec, rows: Rows, validation: Rows | None) -> Estimate:
     is_rich = may_be_autoregressive(spec, rows)
     if is_rich and rows.values.numel() > _VAST_CELLS:
         return initialise(autoregressive(spec, rows.resident, None), rows.resident)
+    if may_be_logistic and chooses_parents and spec.components == "auto" and rows.values.numel() > _VAST_CELLS:
+        return initialise(logistic, rows.resident)
     single_spec = replace(
         spec, components=1, max_parents=spec.fewest_parents(rows) if chooses_parents else spec.max_parents
     )
@@ -122,6 +124,9 @@ def select(spec: Spec, rows: Rows, validation: Rows | None) -> Estimate:
         )
 
     judge = Judge(rows, validation, spec)
+    is_ample = judge.rows.count > _AMPLE_ROWS
+    if is_rich and is_ample and spec.components == "auto":
+        return converge(initialise(autoregressive(spec, judge.rows, None), judge.rows), judge.rows, judge.held_out)
     if chooses_parents:
         # An untrained start is blind to curved links, so flexible factors get the larger structure if in doubt.
         is_flexible = len(rows.schema.continuous) and spec.family is not LinearGaussian
@@ -135,8 +140,7 @@ def select(spec: Spec, rows: Rows, validation: Rows | None) -> Estimate:
     finalists, tables = [single.estimate], replace(spec, max_parents=limit)
     wants_decoder = may_be_logistic and spec.components == "auto"
     is_affordable = judge.rows.values.numel() < _SMALL_CELLS or _is_plentiful(tables, judge.rows)
-    is_outdone = is_rich and judge.rows.count > _MOST_ROWS_FOR_BOTH
-    if spec.components == "auto" and (is_affordable or not wants_decoder) and not is_outdone:
+    if spec.components == "auto" and (is_affordable or not wants_decoder):
         mixture = judge.best(judge.mixtures(tables, single), 1).estimate
         finalists += [] if mixture is single.estimate else [mixture]
         wants_decoder = wants_decoder and not _is_enough(mixture.spec.components, judge.rows)
@@ -150,9 +154,7 @@ def select(spec: Spec, rows: Rows, validation: Rows | None) -> Estimate:
         # The best fit is for drawing rows, and weak links that a score cannot resolve still shape regressions on them.
         best = judge.best(map(judge.finished, [winner, rich]), -2 if spec.components == "auto" else 1).estimate
         if best.spec.structure == rich.spec.structure:  # few rows are all needed for the closed-form start
-            return (
-                best if is_outdone or validation is not None or spec.is_late else initialise(rich.spec, rows.resident)
-            )
+            return best if is_ample or validation is not None or spec.is_late else initialise(rich.spec, rows.resident)
         winner = best
     return _on_all_rows(winner, replace(winner.spec, structure=spec.structure), rows, validation is not None, fixed)
 

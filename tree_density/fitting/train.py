@@ -12,6 +12,8 @@ from ..data.processes import ProcessGroup
 from ..data.rows import Rows
 from ..evaluation.factorisation import Factorisation, Term
 from ..factors.base import Given, ScoredGiven
+from ..factors.flow import Flow
+from ..factors.layers import WIDE
 from ..factors.marginal_transform import Curve
 from ..progress import progress_bar
 from ..randomness import generator, uniform
@@ -21,6 +23,7 @@ from .spec import Spec
 
 _POOL_CELLS, _POOL_STEPS = 1 << 26, 250
 _MOST_CELLS, _CHECKED_CELLS = 200_000_000, 1 << 20  # that training reads by default, and that each check does
+_MOST_PRODUCTS = 5e11  # rows times parameters, likewise
 _MANY_NODES = 256  # their steps are dear, so they get small batches and a high rate
 _CHECK_EVERY = 25
 _PATIENCE = 3  # checks without progress before a node's learning rate is cut
@@ -164,7 +167,9 @@ def train_nodes(
     nodes = sum(len(task.term.nodes) for task in tasks)
     batch_size = 128 if count < 2000 or nodes > _MANY_NODES else 256 if count < 30_000 or spec.width > 32 else 512
     batch_size = -(-min(count, options.batch_size or batch_size) // processes.size)
-    steps = int(min(5000, 500 + count / 8, max(1000, _MOST_CELLS / (nodes * batch_size))))
+    parameters = sum(tensor.numel() for task in tasks for tensor in task.parameters.values())
+    affordable = min(_MOST_CELLS / nodes, _MOST_PRODUCTS / max(parameters, 1)) / batch_size
+    steps = int(min(5000, 500 + count / 8, max(1000, affordable)))
     steps = steps if options.max_steps is None else options.max_steps
     if processes.size > 1:
         for tensor in (tensor for task in tasks for tensor in task.term.factor.tensors().values()):
@@ -182,7 +187,9 @@ def train_nodes(
 
     checks = Columns.of(view, held_out.sample(min(2 * MAX_HELD_OUT, max(512, _CHECKED_CELLS // nodes))), transforms)
     rate = options.learning_rate or (0.02 if nodes > _MANY_NODES else 0.01) * 32 / spec.width
-    blocks = [_Block(task, checks, rate, processes) for task in tasks if task.parameters]
+    # A flow's network sees only normal scores, so a wide one can train in float32, twice as fast.
+    dtype = torch.float32 if spec.family is Flow and spec.width >= WIDE else view.loc.dtype
+    blocks = [_Block(task, checks, rate, dtype, processes) for task in tasks if task.parameters]
     if not blocks:
         return []
     objective = _Nodes(blocks, steps)
@@ -195,7 +202,7 @@ def train_nodes(
         while True:
             columns = Columns.of(view, (spec.source or draw)(pool), transforms)
             for block in objective.active:
-                block.pool = block.task.prepare(columns)
+                block.pool = block.prepare(columns)
             for _ in range(epochs):
                 order = torch.randperm(pool, device=device, generator=generator(device))
                 yield from order.split(batch_size)[: pool // batch_size]
@@ -228,16 +235,18 @@ class _Nodes:
 class _Block:
     """Adam on one (nodes, parameters) matrix, so that each node's rate, best state and stop cost no loop."""
 
-    def __init__(self, task: Task, held_out: Columns, learning_rate: float, processes: ProcessGroup) -> None:
-        self.task, self.processes = task, processes
+    def __init__(self, task: Task, held_out: Columns, rate: float, dtype: torch.dtype, processes: ProcessGroup) -> None:
+        self.task, self.dtype, self.processes = task, dtype, processes
         self.parameters = task.parameters
         self.start = torch.cat([tensor.detach().reshape(len(tensor), -1) for tensor in self.parameters.values()], 1)
-        self.held_out = self.pool = task.prepare(held_out)
+        self.start = self.start.to(dtype)
+        self.held_out = self.pool = self.prepare(held_out)
+        self.factor = task.term.select(torch.arange(len(self.start), device=self.start.device), dtype).factor
         self.adam, self.best = Adam(self.start), self.start.clone()
-        self.rate = self.start.new_full((len(self.start), 1), learning_rate)
+        self.rate = self.start.new_full((len(self.start), 1), rate)
         self.active = torch.arange(len(self.start), device=self.start.device)
         self.stalls, self.cuts = torch.zeros_like(self.active), torch.zeros_like(self.active)
-        self.whole = task, self.held_out
+        self.whole = self.factor, self.held_out
         # A row that is already a wild outlier gets less say, or it alone would choose the best state.
         scores = self._held_out_scores(self.start)
         self.say = (_SURPRISE / (scores.median(1, keepdim=True).values - scores).clamp(min=_SURPRISE)).nan_to_num(1)
@@ -249,13 +258,16 @@ class _Block:
     def gain(self) -> Tensor:
         return (self.best_score - self.start_scores.mean(1)).nan_to_num(0, 0, 0).sum()
 
+    def prepare(self, columns: Columns) -> tuple[Tensor, ...]:
+        return tuple(each.to(self.dtype) if each.is_floating_point() else each for each in self.task.prepare(columns))
+
     def _unpack(self, matrix: Tensor) -> dict[str, Tensor]:
         shapes = [tensor.shape[1:] for tensor in self.parameters.values()]
         pieces = zip(self.parameters, matrix.split([shape.numel() for shape in shapes], 1), shapes, strict=True)
         return {name: piece.view(len(matrix), *shape) for name, piece, shape in pieces}
 
     def _held_out_scores(self, matrix: Tensor) -> Tensor:
-        factor = self.task.term.factor.view(self._unpack(matrix))
+        factor = self.factor.view(self._unpack(matrix))
         step = per_chunk(len(matrix) * factor.cost, matrix.device, least=256)
         chunks = zip(*(tensor.split(step, -1) for tensor in self.held_out[:-1]), strict=True)
         scores = torch.cat([factor.prepared_log_prob(*chunk) for chunk in chunks], 1)
@@ -266,7 +278,7 @@ class _Block:
         *batch, counts = [tensor.gather(-1, rows.expand(*tensor.shape[:-1], -1)) for tensor in self.pool]
         with torch.enable_grad():
             current = self.adam.current.detach().requires_grad_()
-            scores = self.task.term.factor.view(self._unpack(current)).prepared_log_prob(*batch)
+            scores = self.factor.view(self._unpack(current)).prepared_log_prob(*batch)
             (gradient,) = torch.autograd.grad(scores, current, counts / (len(rows) * self.processes.size))
         self.processes.add(gradient.nan_to_num_(0, 0, 0))
         gradient *= (_CLIP / gradient.norm(dim=1, keepdim=True)).clamp(max=1)
@@ -295,6 +307,7 @@ class _Block:
         for name in "rate", "active", "stalls", "cuts":
             setattr(self, name, getattr(self, name)[nodes])
         extras = (None if tensor is None else tensor[nodes] for tensor in self.task[1:])
+        self.factor = self.task.term.select(nodes, self.dtype).factor
         self.task = Task(self.task.term.select(nodes), *extras)
         self.held_out, self.pool = (tuple(tensor[nodes] for tensor in data) for data in (self.held_out, self.pool))
 
@@ -305,7 +318,7 @@ class _Block:
                 f"{type(self.task.term.factor).__name__} never gave the held-out rows a finite score; "
                 "check the data for extreme values, or lower the learning rate"
             )
-        self.task, self.held_out = self.whole
+        self.factor, self.held_out = self.whole
         gains = self._held_out_scores(self.best) * self.say - self.start_scores
         # A likelihood ratio must be large, and must not rest on a few rows.
         is_luck = gains.sum(1) <= _EVIDENCE + (gains.var(1, correction=0) * gains.shape[1]).sqrt()
