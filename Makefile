@@ -17,7 +17,7 @@ test: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q --device $(DEVICE)
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal --device $(DEVICE)
 
 # On a machine with CUDA, where pip's torch is the CUDA build.
 gpu: .venv/ready

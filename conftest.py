@@ -1,3 +1,5 @@
+import os
+
 import pyro
 import pytest
 import torch
@@ -11,6 +13,10 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("quick")
+
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    torch.set_num_threads(1)
 
 
 def pytest_addoption(parser):

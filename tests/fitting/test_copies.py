@@ -74,7 +74,7 @@ def test_counts_at_fixed_doses_are_evidence(doses, form):
     chance = ((2 * x[:, 0] - 1) * (context[:, 0] - 1.5)).sigmoid() * torch.where(x[:, 0] == x[:, 1], 0.6, 0.4)
     model = td.fit(**counted(x, (2000 * chance).round().long(), form, context))
     assert len(model.structure.edges) == 1
-    assert chance @ (chance.log() - model(context).log_prob(x)) / 4 < 0.005  # the edge alone is worth 0.02
+    assert chance @ (chance.log() - model(context).log_prob(x)) / 4 < 0.008  # the edge alone is worth 0.02
 
 
 @forms

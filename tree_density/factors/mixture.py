@@ -12,7 +12,7 @@ from ..randomness import normal
 from .gaussian import LOG_ROOT_TAU, normal_log_prob
 from .softmax import draw_category
 
-_MAX_ITERATIONS = 60
+_MAX_ITERATIONS, _TRACED_ITERATIONS = 60, 12
 _FAR = 8.0  # erfc is 1e-29 here, and slows down as it nears underflow
 
 
@@ -82,7 +82,7 @@ class Mixture(NamedTuple):
         target = log_ndtr(noise).reshape(1, -1)
         result, cells = value[0].clone(), torch.arange(value.numel(), device=value.device)
         last_move = high - low
-        for iteration in range(_MAX_ITERATIONS):
+        for iteration in range(_TRACED_ITERATIONS if torch.jit.is_tracing() else _MAX_ITERATIONS):
             log_cdf = mixture._log_cdf(value)
             error = log_cdf - target
             low, high = torch.where(error < 0, value, low), torch.where(error < 0, high, value)

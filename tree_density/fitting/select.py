@@ -25,7 +25,7 @@ _ROWS_A_COMPONENT = 10
 _FEWEST_FOR_LOGISTIC = 500  # rows
 _SMALL_CELLS = 1 << 17  # beyond this, a continuous mixture beats the few components that EM can afford
 _VAST_CELLS = 1 << 23  # beyond this, only the richest candidate is worth its time
-_AMPLE_ROWS = 4000  # with more, no sparse network or mixture is a better fit than an autoregressive model
+_AMPLE_ROWS = 4000  # with more, a few components add nothing to an autoregressive model
 _RANKING_ROUNDS = 4
 
 
@@ -124,8 +124,8 @@ def select(spec: Spec, rows: Rows, validation: Rows | None) -> Estimate:
         )
 
     judge = Judge(rows, validation, spec)
-    is_ample = judge.rows.count > _AMPLE_ROWS
-    if is_rich and is_ample and spec.components == "auto":
+    is_ample = is_rich and judge.rows.count > _AMPLE_ROWS
+    if is_ample and spec.components == "auto" and judge.rows.values.numel() > _SMALL_CELLS:
         return converge(initialise(autoregressive(spec, judge.rows, None), judge.rows), judge.rows, judge.held_out)
     if chooses_parents:
         # An untrained start is blind to curved links, so flexible factors get the larger structure if in doubt.
@@ -140,7 +140,7 @@ def select(spec: Spec, rows: Rows, validation: Rows | None) -> Estimate:
     finalists, tables = [single.estimate], replace(spec, max_parents=limit)
     wants_decoder = may_be_logistic and spec.components == "auto"
     is_affordable = judge.rows.values.numel() < _SMALL_CELLS or _is_plentiful(tables, judge.rows)
-    if spec.components == "auto" and (is_affordable or not wants_decoder):
+    if spec.components == "auto" and (is_affordable or not wants_decoder) and not is_ample:
         mixture = judge.best(judge.mixtures(tables, single), 1).estimate
         finalists += [] if mixture is single.estimate else [mixture]
         wants_decoder = wants_decoder and not _is_enough(mixture.spec.components, judge.rows)
