@@ -18,6 +18,8 @@ from .newton import Objective, mean_field, newton
 
 _FOREST_SHARE = 0.9  # of the links' weight: a forest that holds less can mislead Newton's method
 _CYCLES = 2
+_NEAR_MISS = 10  # nats
+_LEAST_CRAWL = 0.1  # nats in three rounds: so slow a crawl can still be tens of nats from its end
 
 
 class Stages:
@@ -87,13 +89,16 @@ class Stages:
         for _ in range(count if len(q.hubs) and len(q.nodes) else 0):
             if previous is q:
                 q = self._best(q, newton(objective, q, [0.5] * 3).q)
-                if not objective(q) > objective(previous) + 1:
+                if not objective(q) > objective(previous) + _LEAST_CRAWL:
                     break
             leap = replace(q, loc=q.loc.index_add(0, q.hubs, (q.loc - previous.loc)[q.hubs], alpha=2))
             leap = newton(objective, leap, [1.0] * 2, holds_hubs=True).q
             if q.covariance.arrows.max_parents > 1:
                 leap = self._best(leap, replace(leap, covariance=self._factorised(leap)))
-            previous, q = q, self._best(q, newton(objective, leap, [0.5] * 2).q)
+            leap = newton(objective, leap, [0.5] * 2).q
+            if -_NEAR_MISS < objective(leap) - objective(q) < 0:  # it may only have left a curved valley
+                leap = newton(objective, leap, [1.0, 0.5, 0.5, 0.5]).q
+            previous, q = q, self._best(q, leap)
         return q
 
     def _factorised(self, q: Gaussian) -> Covariance:
