@@ -115,3 +115,12 @@ def test_help_does_not_import_torch():
     result = subprocess.run(command, capture_output=True, text=True, check=True, cwd=CONFIGS.parent)
     assert "--max-parents" in result.stdout
     assert "torch" not in result.stderr
+
+
+def test_a_model_of_a_polars_enum_samples_from_the_command(tmp_path):
+    import polars as pl
+
+    sizes = pl.Series(["small", "large"] * 20, dtype=pl.Enum(["small", "large"]))
+    td.fit_table(pl.DataFrame({"size": sizes})).save(tmp_path / "model")
+    result = CliRunner().invoke(main, ["sample", str(tmp_path / "model"), "-n", "50", "--seed", "0"])
+    assert set(result.stdout.split()) == {"size", "small", "large"}

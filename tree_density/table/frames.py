@@ -164,7 +164,7 @@ def build(backend: str, arrays: Mapping[Any, pa.Array], dtypes: Mapping[Any, str
 def _series(array: pa.Array, dtype: str | None) -> pd.Series:
     if dtype is not None and dtype.endswith("[pyarrow]"):
         return array.to_pandas(types_mapper=pd.ArrowDtype)
-    series = array.to_pandas()
+    series, dtype = array.to_pandas(), "category" if dtype == "enum" else dtype  # pandas' name for Polars' type
     return series if dtype is None or str(series.dtype) == dtype else series.astype(dtype)
 
 
