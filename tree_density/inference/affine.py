@@ -25,9 +25,13 @@ class AffineSweep:
 
     def __call__(self, slope: Tensor, offset: Tensor, transposed: bool = False) -> Tensor:
         """With `transposed`, values flow up instead: x = offset + the sum of the children's slope * x."""
-        return _Solve.apply(slope, offset, self, transposed)
+        return Solve.apply(slope, offset, self, transposed)
 
-    def solve(self, slope: Tensor, offset: Tensor, transposed: bool) -> Tensor:
+    def products(self, at_children: Tensor, at_parents: Tensor) -> Tensor:
+        """(nodes, rows): the product of each node's value and its parent's."""
+        return at_children * at_parents.index_select(0, torch.from_numpy(self.parent).to(at_parents.device))
+
+    def substitute(self, slope: Tensor, offset: Tensor, transposed: bool) -> Tensor:
         result, folded_slope = (tensor.detach().flatten().clone().view(tensor.shape) for tensor in (offset, slope))
         x: Any = result
         gain: Any = folded_slope
@@ -56,21 +60,21 @@ class AffineSweep:
         return result
 
 
-class _Solve(torch.autograd.Function):
-    """The gradient of a sweep is the sweep in the other direction, so all its derivatives are sweeps."""
+class Solve(torch.autograd.Function):
+    """For any plan with `substitute` and `products`. Its gradient is the transposed solve, so all derivatives are."""
 
     @staticmethod
-    def forward(ctx: Any, slope: Tensor, offset: Tensor, sweep: AffineSweep, transposed: bool) -> Tensor:
+    def forward(ctx: Any, slopes: Tensor, offset: Tensor, plan: Any, transposed: bool) -> Tensor:
         with np.errstate(all="ignore"):
-            result = sweep.solve(slope, offset, transposed)
-        ctx.sweep, ctx.transposed = sweep, transposed
-        ctx.save_for_backward(slope, result)
+            result = plan.substitute(slopes, offset, transposed)
+        ctx.plan, ctx.transposed = plan, transposed
+        ctx.save_for_backward(slopes, result)
         return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        slope, result = ctx.saved_tensors
-        adjoint = ctx.sweep(slope, gradient, not ctx.transposed)
-        at_child, at_parent = (result, adjoint) if ctx.transposed else (adjoint, result)
-        parent = torch.from_numpy(ctx.sweep.parent).to(slope.device)
-        return (at_child * at_parent.index_select(0, parent)).sum(1, keepdim=True), adjoint, None, None
+        slopes, result = ctx.saved_tensors
+        adjoint = Solve.apply(slopes, gradient, ctx.plan, not ctx.transposed)
+        ends = (result, adjoint) if ctx.transposed else (adjoint, result)
+        of_slopes = ctx.plan.products(*ends).sum(1).view_as(slopes) if ctx.needs_input_grad[0] else None
+        return of_slopes, adjoint, None, None

@@ -1,14 +1,12 @@
 """Solving x = B x + offset, where the sparse matrix B holds a slope for each arrow of an acyclic graph."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
 from ..tensors import index
-from .affine import AffineSweep
+from .affine import AffineSweep, Solve
 
 
 class Arrows:
@@ -46,7 +44,7 @@ class Arrows:
 
     def solve(self, slopes: Tensor, offset: Tensor, transposed: bool = False) -> Tensor:
         """(I - B)^-1 @ offset, with derivatives of every order."""
-        return _Solve.apply(slopes, offset, self, transposed) if len(self) else offset
+        return Solve.apply(slopes, offset, self, transposed) if len(self) else offset
 
     def products(self, at_children: Tensor, at_parents: Tensor) -> Tensor:
         """(arrows, rows): for each arrow, the product of the values at its two ends."""
@@ -56,7 +54,7 @@ class Arrows:
         """`solve`, without gradients."""
         if self.sweep is not None:
             slopes = torch.cat([slopes, slopes.new_zeros(1)]).index_select(0, self.by_level)[:, None]
-            return _take(self.sweep.solve(slopes, _take(offset, self.order), transposed), self.places)
+            return _take(self.sweep.substitute(slopes, _take(offset, self.order), transposed), self.places)
         result = offset.detach().clone(memory_format=torch.contiguous_format)
         x = result[:, 0] if result.shape[1] == 1 else result
         slopes = slopes.detach().index_select(0, self.by_level)
@@ -66,25 +64,6 @@ class Arrows:
                 targets, sources = sources, targets
             x.index_add_(0, targets, x.index_select(0, sources).mul_(weight))
         return result
-
-
-class _Solve(torch.autograd.Function):
-    """The gradient of a solve is the transposed solve."""
-
-    @staticmethod
-    def forward(ctx: Any, slopes: Tensor, offset: Tensor, arrows: Arrows, transposed: bool) -> Tensor:
-        with np.errstate(all="ignore"):
-            result = arrows.substitute(slopes, offset, transposed)
-        ctx.arrows, ctx.transposed = arrows, transposed
-        ctx.save_for_backward(slopes, result)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        slopes, result = ctx.saved_tensors
-        adjoint = ctx.arrows.solve(slopes, gradient, not ctx.transposed)
-        ends = (result, adjoint) if ctx.transposed else (adjoint, result)
-        return ctx.arrows.products(*ends).sum(1) if ctx.needs_input_grad[0] else None, adjoint, None, None
 
 
 def _take(values: Tensor, rows: Tensor) -> Tensor:
