@@ -121,7 +121,7 @@ def _table(path: Path, device: str = "cpu") -> "td.TableModel":
     return model
 
 
-def _evidence(table: "td.TableModel", pairs: tuple[str, ...]) -> dict[Any, str]:
+def _evidence(table: "td.TableModel", pairs: tuple[str, ...], with_missing: bool = False) -> dict[Any, str | None]:
     given = {}
     for pair in pairs:
         # A name may itself hold an equals sign, and so may a value.
@@ -130,11 +130,12 @@ def _evidence(table: "td.TableModel", pairs: tuple[str, ...]) -> dict[Any, str]:
             key=len,
             default=pair.split("=")[0].strip(),
         )
-        if not (value := pair.partition(name)[2].partition("=")[2].strip()):
+        _, equals, value = pair.partition(name)[2].partition("=")
+        if not (value.strip() or (equals and with_missing)):
             raise ValueError(f'--given takes NAME=VALUE, not "{pair}"')
         if name in given:
             raise ValueError(f'--given names "{name}" twice')
-        given[name] = value
+        given[name] = value.strip() or None
     return given
 
 
@@ -215,21 +216,31 @@ def score(model: Path, data: Path, output: Path | None, escape: bool, device: st
 @_model
 @click.option("-n", "--rows", type=click.IntRange(0), default=10, show_default=True)
 @_given
+@click.option("--with-missing", is_flag=True, help="Leave cells empty as the data does. --given NAME= asks for one.")
 @click.option("--seed", type=click.IntRange(0), help="For the same rows every time.")
 @_output_options
 @_device
 def sample(
-    model: Path, rows: int, given: tuple[str, ...], seed: int | None, output: Path | None, escape: bool, device: str
+    model: Path,
+    rows: int,
+    given: tuple[str, ...],
+    with_missing: bool,
+    seed: int | None,
+    output: Path | None,
+    escape: bool,
+    device: str,
 ) -> None:
     """Draw new rows."""
     _apart(output, model)
     table = _table(model, device)
-    table.backend, evidence = "pandas", _evidence(table, given)
+    table.backend, evidence = "pandas", _evidence(table, given, with_missing)
     first = int.from_bytes(os.urandom(4)) if seed is None else seed
     starts = enumerate(range(0, max(rows, 1), _CHUNK_ROWS))
     _write(
         (
-            table.sample(min(_CHUNK_ROWS, rows - start), evidence, first + number * 1_000_003)
+            table.sample(
+                min(_CHUNK_ROWS, rows - start), evidence, first + number * 1_000_003, with_missing=with_missing
+            )
             for number, start in starts
         ),
         output,

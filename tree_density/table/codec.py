@@ -4,13 +4,14 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import torch
 from torch import Tensor
 
 from ..domain import Domain
 from .columns import Category, Column, Number
-from .frames import Frame, as_cell
+from .frames import Frame, as_cell, build
 from .kinds import listed
 from .reading import Reading
 
@@ -79,8 +80,29 @@ class Codec:
                 log_jacobians += np.where(np.isnan(encoded), 0, log_jacobian)
         return Encoded(torch.from_numpy(values).T, log_jacobians, unknown)
 
-    def evidence(self, given: Mapping[Hashable, Any] | None, reading: Reading) -> tuple[Tensor, dict[int, pa.Array]]:
-        """The row that holds only the `given` cells, and each of those as one typed cell."""
+    def table(self, backend: str, arrays: Sequence[pa.Array], missing: Mapping[int, np.ndarray]) -> Any:
+        """A table of that library. The columns in `missing` lack those cells, and have types that allow it."""
+        named = dict(zip(self.names, arrays, strict=True))
+        dtypes = {column.name: column.dtype for column in self.columns}
+        if backend != "pandas":
+            for place, is_missing in missing.items():
+                named[self.names[place]] = arrays[place].take(pa.array(np.arange(len(is_missing)), mask=is_missing))
+            return build(backend, named, dtypes)
+        table = build(backend, named, dtypes)  # blanked afterwards, or integers would pass through floats
+        for place, is_missing in missing.items():
+            series, kind = table.iloc[:, place], arrays[place].type
+            if isinstance(series.dtype, np.dtype) and (pa.types.is_integer(kind) or pa.types.is_boolean(kind)):
+                series = pd.Series(pd.array(arrays[place].to_numpy(zero_copy_only=False)))
+            table.isetitem(place, series.mask(is_missing))
+        return table
+
+    def evidence(
+        self, given: Mapping[Hashable, Any] | None, reading: Reading, with_missing: bool = False
+    ) -> tuple[Tensor, dict[int, pa.Array]]:
+        """The row that holds only the `given` cells, and each of those as one typed cell.
+
+        A cell that is given as missing is NaN in the row, and null. It is refused unless `with_missing`.
+        """
         if not isinstance(given, Mapping | None):
             raise TypeError(f"given must map column names to values, not be {given!r}")
         row, cells = np.full(len(self.columns), np.nan, dtype=self.dtype), {}
@@ -97,11 +119,15 @@ class Codec:
                 row[place] = column.encode(cell)[0]
                 if row[place] < 0:
                     raise ValueError(f'column "{name}" has no level {value!r}; its levels are {listed(column.levels)}')
-            if np.isnan(row[place]):
+            if not np.isnan(row[place]):
+                cells[place] = column.decode(row[place, None]) if place in self.discrete else _as_typed(cell, column)
+            elif with_missing:
+                cells[place] = pa.nulls(1)
+            else:
                 raise ValueError(
-                    f'column "{name}" is given as {value!r}, a missing cell; give a value, or leave it out'
+                    f'column "{name}" is given as {value!r}, a missing cell; give a value, or leave it out. '
+                    "Only a sample with missing cells can be given one"
                 )
-            cells[place] = column.decode(row[place, None]) if place in self.discrete else _as_typed(cell, column)
         return torch.from_numpy(row), cells
 
 

@@ -20,6 +20,7 @@ from .codec import Codec
 from .columns import as_floats
 from .frames import Frame, is_text
 from .kinds import Inference, listed
+from .missingness import Missingness
 from .model import TableModel, TableNote
 from .reading import Reading
 from .streaming import encoded_on_disk, is_large, sampled
@@ -88,11 +89,12 @@ def fit_table(
             options["validation"] = codec.encode(codec.checked(held_out)).values
         options |= {"discrete": codec.discrete, "domains": codec.domains}
         density = fit(resident if values is None else values, **_with_places(options, codec))
+        missingness = Missingness.fit(resident if values is None else values, codec, options.get("weights"))
     information = _information(resident, codec, None if is_streamed else options.get("weights"))
     # How a file is laid out belongs to that file. How its cells are spelled belongs to the data.
     spelling = Reading(date_format=reading.date_format, missing=reading.missing)
     rows = len(resident if values is None else values)
-    return TableModel(density, codec, frame.backend, rows, spelling, found.set_aside, information)
+    return TableModel(density, codec, frame.backend, rows, spelling, found.set_aside, information, missingness)
 
 
 def _names(names: Any) -> list[Hashable]:

@@ -4,7 +4,7 @@ import datetime
 import math
 import os
 import warnings
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -25,7 +25,9 @@ from . import showing
 from .codec import Codec
 from .columns import Category, Number, column_from
 from .filling import exactly_typed, with_fills
-from .frames import Frame, build
+from .frames import Frame
+from .kinds import listed
+from .missingness import Missingness
 from .reading import Reading
 
 if TYPE_CHECKING:
@@ -55,6 +57,8 @@ class TableModel:
     set_aside: dict[Hashable, str]
     """The columns that are not modelled, and why."""
     information: torch.Tensor
+    missingness: Missingness | None = None
+    """Which cells are missing, given the values. A file from an earlier version does not say."""
     tolerance: float = 0.02
     """What a Monte Carlo answer aims for, where no exact one exists. See `TreeDistribution.with_tolerance`."""
     error: float = field(default=0.0, init=False)
@@ -114,18 +118,50 @@ class TableModel:
                 scores[rows] += f.log_prob(values[rows]).cpu().numpy()
         return scores + unknown * math.log(0.01 / self.rows)
 
-    def sample(self, n: int, given: Mapping[Hashable, Any] | None = None, seed: int | None = None) -> Any:
-        """`n` new rows, which all hold the `given` cells."""
-        count, (evidence, cells) = whole_number(n, "n"), self.codec.evidence(given, self.reading)
+    def sample(
+        self,
+        n: int,
+        given: Mapping[Hashable, Any] | None = None,
+        seed: int | None = None,
+        *,
+        with_missing: bool = False,
+    ) -> Any:
+        """`n` new rows, which all hold the `given` cells.
+
+        With `with_missing`, cells are missing as the data's are, and a cell may be given as None.
+        """
+        count, (evidence, cells) = whole_number(n, "n"), self.codec.evidence(given, self.reading, with_missing)
+        is_given_missing = {place: bool(cell.null_count) for place, cell in cells.items()}
+        cells = {place: cell for place, cell in cells.items() if not cell.null_count}
         with self._asking(seed, _DRAWS_FOR_ONE_ROW) as f:
-            draws = (f.condition(evidence) if cells else f).sample((count,)).T.cpu().numpy()
-            arrays = {
-                column.name: cells[place].take(np.zeros(count, dtype=np.int32))
-                if place in cells
-                else column.decode(draws[place])
-                for place, column in enumerate(self.codec.columns)
-            }
-        return build(self.backend, arrays, {column.name: column.dtype for column in self.codec.columns})
+            source = f.condition(evidence) if cells else f
+
+            def draw(size: int) -> np.ndarray:
+                return source.sample((size,)).T.cpu().numpy()
+
+            draws, missing = self._with_missing(draw, count, is_given_missing) if with_missing else (draw(count), {})
+        arrays = [
+            cells[place].take(np.zeros(count, dtype=np.int32)) if place in cells else column.decode(draws[place])
+            for place, column in enumerate(self.codec.columns)
+        ]
+        return self.codec.table(self.backend, arrays, missing)
+
+    def _with_missing(
+        self, draw: Callable[[int], np.ndarray], count: int, given: dict[int, bool]
+    ) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+        """The draws, and the cells to blank in each column that can have any. `given` says which are given so."""
+        if self.missingness is None:
+            raise ValueError(
+                "this model was saved by an earlier version, which did not record the cells that were missing; "
+                "fit it again to sample with missing cells"
+            )
+        if (found := self.missingness.sample(draw, count, given)) is None:
+            if absent := [self.codec.names[place] for place, is_missing in given.items() if is_missing]:
+                raise ValueError(f"the data has next to no rows that lack {listed(absent)} and fit the rest of given")
+            note = "the data has next to no rows in which all the given cells are present; these rows hold them anyway"
+            warnings.warn(note, TableNote, stacklevel=3)
+            found = (draws := draw(count)), self.missingness.pattern(draws, given)[0]
+        return found[0], {place: found[1][place] for place in self.missingness.trees}
 
     def impute(
         self,
@@ -226,6 +262,7 @@ class TableModel:
             "rows": self.rows,
             "reading": asdict(self.reading),
             "set_aside": [[str(name), reason] for name, reason in self.set_aside.items()],
+            "missingness": self.missingness and list(self.missingness.trees.items()),
         }
         tensors = {**self.density.state_dict(), "table.information": self.information}
         io.write(path, self.density.description() | {"table": table}, tensors)
@@ -241,6 +278,7 @@ class TableModel:
             Reading(**table["reading"]),
             dict(table["set_aside"]),
             information,
+            None if table.get("missingness") is None else Missingness(dict(table["missingness"])),
         )
 
     def _summary(self) -> showing.Summary:
