@@ -4,13 +4,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_REACH = 3.0  # in median deviations, which makes two standard deviations of a Gaussian
+_GAUSSIAN_DEVIATION = 0.782  # E min(|z|, that reach)
+
 
 def robust_units(values: Tensor, span: np.ndarray) -> tuple[Tensor, Tensor]:
-    """Each column's median and scaled median deviation, so that one wild value cannot round the others away."""
+    """Each column's mean and scaled mean deviation, with its values winsorised about the median.
+
+    So one wild value cannot round the others away. The median itself would put a row's value in a saved model.
+    """
     columns = values.T.contiguous()
-    centre = columns.median(1).values
-    deviations = (columns - centre[:, None]).abs()
-    scale = 1.4826 * deviations.median(1).values  # the standard deviation, for a Gaussian
+    median = columns.median(1).values
+    deviations = columns - median[:, None]
+    reach = _REACH * deviations.abs().median(1, keepdim=True).values
+    winsorised = deviations.clamp(-reach, reach).double()
+    centre, scale = median + winsorised.mean(1).to(median), winsorised.abs().mean(1) / _GAUSSIAN_DEVIATION
     # A column that mostly repeats one value has no median deviation.
     for fallback in deviations.double().square().mean(1).sqrt(), values.new_tensor(span), centre.abs(), 1:
         scale = scale.where(scale > 0, fallback).to(values.dtype)

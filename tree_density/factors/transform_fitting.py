@@ -1,6 +1,11 @@
-"""Fitting marginal transforms to the quantiles of many columns at once, with no gradient steps."""
+"""Fitting marginal transforms to the quantiles of many columns at once, with no gradient steps.
+
+A quantile is one row's value, which a saved model must not hold. So every centre and knot is rounded, about as
+coarsely as the rows near it are spaced. That costs under a nat in total over the rows.
+"""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -10,6 +15,7 @@ from .marginal_transform import KNOTS, Curve, choose, identity, spline
 _QUANTILES = 192
 _ROUNDS = 12
 _JOHNSON_PRICE = 3.0  # nats, in total over the rows, that bending the Gaussian must gain
+_COARSEST_END = 0.125  # in normal scores, so that the knot at a wild value stays near it
 _KNOT_PRICE = 5.0  # likewise for a knot; the best of all places gains about 3 by chance
 
 
@@ -39,6 +45,12 @@ def _spread_ranks(length: int, device: torch.device) -> Tensor:
     return (levels * (length - 1)).round().long().unique().to(device)
 
 
+def _rounded(values: Tensor, most: Tensor, direction: Callable[[Tensor], Tensor] = torch.round) -> Tensor:
+    """To multiples of the largest power of two that is at most `most`."""
+    step = most.log2().floor().exp2()
+    return direction(values / step) * step
+
+
 def _fit_johnson(quantiles: Tensor, levels: Tensor, length: int) -> tuple[Tensor, Tensor]:
     """Search the centre and width by likelihood. The shift and gain then standardise the result."""
     weights = torch.cat([levels[:1] * 0, (levels[1:] + levels[:-1]) / 2, levels[:1] * 0 + 1]).diff()
@@ -51,6 +63,7 @@ def _fit_johnson(quantiles: Tensor, levels: Tensor, length: int) -> tuple[Tensor
 
     def fit(centre: Tensor, width: Tensor) -> Tensor:
         """(columns, candidates, 5): the four parameters, and the mean log-likelihood."""
+        centre = _rounded(centre, width.minimum(spread) / 8)
         u = (quantiles[:, None] - centre[:, :, None]) / width[:, :, None]
         root = (u.square() + 1).sqrt()
         curved = (u.abs() + root).log().copysign(u)
@@ -79,7 +92,9 @@ def _fit_spline(t: Tensor, levels: Tensor, length: int) -> tuple[Tensor, Tensor]
     """Split each segment at the quantile that the spline misplaces most, while that pays."""
     z = torch.special.ndtri(levels).repeat(len(t), 1)
     # The extremes are noisy, so they keep their Johnson scores unless the data plainly stop short.
-    for end, sign in (0, 1), (-1, -1):
+    for end, sign, outwards in (0, 1, torch.floor), (-1, -1, torch.ceil):
+        spacing = (t[:, end + sign] - t[:, end]).abs().clamp(min=4 / length)
+        t[:, end] = _rounded(t[:, end], spacing.clamp(max=_COARSEST_END), outwards)
         stops_short = length * torch.special.ndtr(sign * t[:, end]) > _KNOT_PRICE
         z[:, end] = torch.where(stops_short, z[:, end], t[:, end])
     is_knot = torch.zeros_like(t, dtype=torch.bool)
@@ -110,13 +125,27 @@ def _fit_spline(t: Tensor, levels: Tensor, length: int) -> tuple[Tensor, Tensor]
     is_bent, by_rank = is_knot.sum(1) > 2, torch.special.ndtri(levels)
     z[:, 0] = torch.where(is_bent, z[:, 0].minimum(by_rank[0]), z[:, 0])
     z[:, -1] = torch.where(is_bent, z[:, -1].maximum(by_rank[-1]), z[:, -1])
-    return _knots(is_knot, t, z)[1], is_knot.sum(1)
+    return _knots(is_knot, _with_round_knots(is_knot, t, length * levels), z)[1], is_knot.sum(1)
+
+
+def _with_round_knots(is_knot: Tensor, t: Tensor, ranks: Tensor) -> Tensor:
+    """Each inner knot moves by at most the mean spacing of the rows on its denser side, and passes no other."""
+    positions = _positions(is_knot)
+    places = t.gather(1, positions)
+    room = places.diff() * (2 / ranks[positions].diff()).clamp(max=0.5)
+    room, inner = room[:, :-1].minimum(room[:, 1:]), places[:, 1:-1]
+    return t.scatter(1, positions[:, 1:-1], torch.where(room > 0, _rounded(inner, room), inner))
+
+
+def _positions(is_knot: Tensor) -> Tensor:
+    """Of the marked points, with the last repeated to make `KNOTS`."""
+    steps = torch.arange(1, KNOTS + 1, device=is_knot.device).repeat(len(is_knot), 1)
+    return torch.searchsorted(is_knot.cumsum(1), steps).clamp(max=is_knot.shape[1] - 1)
 
 
 def _knots(is_knot: Tensor, t: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
     """The positions of the marked points, and the spline through them."""
-    steps = torch.arange(1, KNOTS + 1, device=t.device).repeat(len(t), 1)
-    positions = torch.searchsorted(is_knot.cumsum(1), steps).clamp(max=t.shape[1] - 1)
+    positions = _positions(is_knot)
     t, z = t.gather(1, positions), z.gather(1, positions)
     used = positions.diff() > 0
     secant = z.diff() / t.diff()

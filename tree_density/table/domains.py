@@ -1,4 +1,4 @@
-"""Reading a `Domain` from a column of numbers: its grid, its point masses and its bounds."""
+"""Reading a `Domain` from a column of numbers: its grid, its point masses and its bounds; and its `Units`."""
 
 import math
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..domain import Domain
+from .units import Units
 
 MOST_ATOMS = 40
 _ROWS_AN_ATOM = 150  # each has weights of its own, and takes its rows from those that show the trend
@@ -62,6 +63,17 @@ def infer_domain(
         offset = round(points[0] * 10**decimals) % round(step * 10**decimals) / 10**decimals
         low, high, origin = round(float(low), decimals), round(float(high), decimals), offset or None
     return Domain(low + 0.0, high + 0.0, step or None, points[is_atom] + 0.0, origin=origin, is_inferred=True)
+
+
+def infer_units(values: np.ndarray) -> Units:
+    """They change nothing for ordinary numbers. A centre is a round number, since the median is one row's value."""
+    sample = values[:: max(1, len(values) // 20_000) | 1]
+    sample = values if np.isnan(sample).mean() > 0.5 else sample
+    low, median, high = np.nanquantile(sample, [0.1, 0.5, 0.9], method="nearest").tolist()
+    if not (spread := high - low or float(np.nanmax(values) - np.nanmin(values))):
+        return Units(median)
+    centre = _roundest(median - spread / 4, median + spread / 4) if abs(median) > 100 * spread else 0.0
+    return Units(centre, 1.0 if 1e-12 < spread < 1e12 else 2.0 ** round(math.log2(spread)))
 
 
 def following(columns: Sequence[np.ndarray]) -> np.ndarray:

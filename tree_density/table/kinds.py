@@ -13,10 +13,10 @@ from ..domain import Domain
 from ..schema import MAX_LEVELS
 from .calendars import are_digit_dates, are_local_days
 from .columns import Category, Column, Number, as_floats, is_numeric, precision
-from .domains import following, infer_domain
+from .domains import following, infer_domain, infer_units
 from .frames import Frame, distinct, is_text
 from .identifiers import MANY_VALUES, is_free_text, is_row_key, names_an_identifier
-from .reading import Reading
+from .reading import Reading, check_width
 from .text import Text
 from .units import Units, decimals
 
@@ -46,6 +46,7 @@ class Inference:
 
     def __post_init__(self) -> None:
         frame = self.frame
+        check_width(len(frame.names) - len(set(self.ignore)), "the table")
         if not isinstance(self.domains, Domain | Mapping):
             raise TypeError(f"domains must be a td.Domain, or map column names to them, not {self.domains!r}")
         self.named = {} if isinstance(self.domains, Domain) else self.domains
@@ -153,7 +154,8 @@ class Inference:
         elif name not in self.named and are_local_days(array):
             column.calendar = "local"
         values = column.floats(array) if column.calendar else values
-        column.units, column.extremes = Units.of(values), [float(np.fmin.reduce(values)), float(np.fmax.reduce(values))]
+        column.units = infer_units(values)
+        column.extremes = [float(np.fmin.reduce(values)), float(np.fmax.reduce(values))]
         return column
 
     def _give_domains(self) -> None:

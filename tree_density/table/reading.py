@@ -4,6 +4,7 @@ import csv
 import itertools
 import os
 import re
+import statistics
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,9 +18,13 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 from pandas.io.common import get_handle
 
+from ..data.reading import MAX_VARIABLES
+from .cells import STAND_IN, Dialect
+
 _ADVICE = "If a title lies above the header, set skip_rows; if the separator was misjudged, set separator"
 _SEPARATORS = ",;\t|"
-_ROWS_AT_ONCE = 2000  # few enough to keep Python's strings in the cache, and its collector idle
+_BLOCK_CELLS, _BLOCK_ROWS = 1 << 18, 1000  # a block has that many cells, or that many rows if they are more
+_HEAD_CELLS, _HEAD_ROWS = 1 << 16, (20, 1000)  # likewise for the rows against which the header is checked
 _TOTAL = r"(?i)^\s*(grand |sub)?(totals?|sum):?\s*$"
 HEADING = b"heading"
 """The key, in a field's metadata, of its name as the CSV file wrote it."""
@@ -65,7 +70,8 @@ def read_file(
 ) -> Iterator[pa.Table]:
     """The file whole, or in parts of about `rows` rows.
 
-    A CSV file's cells are all text. Its lines of only separators teach nothing, and are kept only for `every_row`.
+    A CSV file's cells are all text. Without `every_row` the file is one to fit: its lines of only separators teach
+    nothing and are left out, and it may have no more columns than a model can.
     """
     if not Path(path).exists():
         raise FileNotFoundError(f"there is no file {path}")
@@ -74,66 +80,88 @@ def read_file(
     with _explained(path):
         if not is_parquet(path):
             yield from _joined(_read_csv(Path(path), reading, every_row), rows)
-        elif rows is None or Path(path).is_dir():
+        elif Path(path).is_dir():
             yield pyarrow.parquet.read_table(path)
         else:
-            with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 16) as file:
-                batches = ([batch] for batch in file.iter_batches(rows)) if file.metadata.num_rows else [[]]
-                yield from (pa.Table.from_batches(batch, file.schema_arrow) for batch in batches)
+            with pyarrow.parquet.ParquetFile(path, pre_buffer=rows is None, buffer_size=1 << 16) as file:
+                if not every_row:
+                    check_width(len(file.schema_arrow), path)
+                if rows is None or not file.metadata.num_rows:
+                    yield file.read()
+                else:
+                    yield from (pa.Table.from_batches([batch], file.schema_arrow) for batch in file.iter_batches(rows))
+
+
+def check_width(columns: int, source: object) -> None:
+    if columns > MAX_VARIABLES:
+        raise ValueError(f"{source} has {columns:,} columns, and the limit is {MAX_VARIABLES:,}; select fewer")
 
 
 def _joined(blocks: Iterator[pa.Table], rows: int | None) -> Iterator[pa.Table]:
-    while part := list(itertools.islice(blocks, rows and max(1, rows // _ROWS_AT_ONCE))):
-        yield pa.concat_tables(part)
+    waiting: list[pa.Table] = []
+    for block in blocks:
+        waiting.append(block)
+        if rows is not None and sum(map(len, waiting)) >= rows:
+            yield pa.concat_tables(waiting)
+            waiting = []
+    if waiting:
+        yield pa.concat_tables(waiting)
 
 
 def _read_csv(path: Path, reading: Reading, every_row: bool) -> Iterator[pa.Table]:
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; if it holds partitioned Parquet, end its name with .parquet")
     with get_handle(path, "r", encoding=reading.encoding, compression="infer") as opened:
-        records = _records(path, itertools.islice(opened.handle, reading.skip_rows, None), reading)
-        head = list(itertools.islice(records, 1000))
-        if not head:
-            raise ValueError(f"{path} is empty")
-        width, body = len(head[0]), head[reading.header :]
-        if not any(cell.strip() for record in body for cell in record) and not (every_row and body):
+        dialect, lines = _dialect(path, itertools.islice(opened.handle, reading.skip_rows, None), reading)
+        if not every_row:
+            check_width(dialect.width, path)
+        lines, ahead = itertools.tee(lines)
+        head = list(itertools.islice(dialect.records(ahead), np.clip(_HEAD_CELLS // dialect.width, *_HEAD_ROWS)))
+        del ahead  # or it would keep every line
+        if not (body := head[reading.header :]):
             raise ValueError(f"{path} has no rows of data")
-        headings = head[0] if reading.header else [f"x{place}" for place in range(width)]
+        headings = head[0] if reading.header else [f"x{place}" for place in range(dialect.width)]
         names = _checked_names(path, [unescaped(heading.strip()) for heading in headings], body, reading)
         schema = pa.schema(
             pa.field(name, pa.large_string(), metadata={HEADING: headings[p]}) for p, name in names.items()
         )
-        records, start, recent = itertools.chain(body, records), 1 + reading.header, deque[pa.Table](maxlen=2)
-        while block := list(itertools.islice(records, _ROWS_AT_ONCE)):
-            columns, is_blank = _columns(path, block, list(names), width, start)
-            table, start = pa.table(columns, schema=schema), start + len(block)
+        size, usual = max(_BLOCK_ROWS, _BLOCK_CELLS // dialect.width), statistics.mode(map(len, body))
+        start, recent = 1, deque[pa.Table](maxlen=2)
+        for cells, lengths in dialect.blocks(lines, size, usual):
+            if start == 1 and reading.header:
+                cells, lengths, start = cells[1:], lengths[1:], 2
+            is_blank = _are_blank(cells.columns, len(cells))
+            _check_lengths(path, cells, np.where(is_blank, dialect.width, lengths), list(names), dialect.width, start)
+            table, start = pa.table(cells.select(list(names)).columns, schema=schema), start + len(cells)
             if not is_blank.all():
                 recent.append(table.filter(~is_blank) if is_blank.any() else table)
             if every_row or not is_blank.all():
                 yield table if every_row else recent[-1]
+    if not recent and not every_row:
+        raise ValueError(f"{path} has no rows of data")
     if recent and _ends_in_totals(pa.concat_tables(recent)):
         raise ValueError(f"the last row of {path} holds totals, which would be taken for data; remove it")
 
 
-def _records(path: Path, lines: Iterator[str], reading: Reading) -> Iterator[list[str]]:
-    """The cells of each row, from the header on."""
+def _dialect(path: Path, lines: Iterator[str], reading: Reading) -> tuple[Dialect, Iterator[str]]:
+    """How the cells are written, and the lines from the header on."""
     lines = itertools.dropwhile(lambda line: not line.strip(f"{_SEPARATORS} \r\n"), lines)
     head = list(itertools.islice(lines, 50))
     separator = {"tab": "\t", "\\t": "\t"}.get(reading.separator or "", reading.separator)
     if head and (stated := re.fullmatch(r'"?sep=(.)"?\1*\r?\n?', head[0])):  # Excel's own line
         separator, head = separator or stated[1], head[1:]
-    if not head:
-        return iter(())
-    separator, lines = separator or _separator(path, head), itertools.chain(head, lines)
-    if len(pattern := separator) > 1:  # a regular expression, which the reader does not take
-        separator, lines = "\x1f", (re.sub(pattern, "\x1f", line.strip()) for line in lines)
+    if not (head := list(itertools.dropwhile(lambda line: not line.strip(), head))):
+        raise ValueError(f"{path} is empty")
+    separator = separator or _separator(path, head)
+    if len(pattern := separator) > 1:  # a regular expression, which the parser does not take
+        separator = STAND_IN
+        lines = (re.sub(pattern, STAND_IN, line.strip()) + "\n" for line in itertools.chain(head, lines))
+        head = list(itertools.islice(lines, len(head)))
     # Spaces belong to their cells, unless the first line shows that they follow every separator.
     _, *others = next(csv.reader(head, delimiter=separator))
     is_padded = separator == " " or (bool(others) and all(cell[:1] in " " for cell in others) and any(others))
-    records = csv.reader(lines, delimiter=separator, skipinitialspace=is_padded, strict=True)
-    first = next(records)
-    # An empty line is a missing cell if there is one column, and otherwise no row.
-    return itertools.chain([first], filter(None, records) if len(first) > 1 else (cells or [""] for cells in records))
+    width = len(next(csv.reader(head, delimiter=separator, skipinitialspace=is_padded)))
+    return Dialect(separator, is_padded, width), itertools.chain(head, lines)
 
 
 def _separator(path: Path, lines: list[str]) -> str:
@@ -149,23 +177,24 @@ def _separator(path: Path, lines: list[str]) -> str:
     return max(fitting or splits, key=lambda mark: splits[mark][0], default=",")
 
 
-def _columns(
-    path: Path, records: list[list[str]], places: list[int], width: int, start: int
-) -> tuple[list[pa.Array], np.ndarray]:
-    """The cells at these `places`, and which rows are blank. No other place may hold anything."""
-    lists = pa.array(records, pa.large_list(pa.large_string()))
-    cells, offsets = lists.values, lists.offsets.to_numpy()
-    filled = np.flatnonzero(pc.binary_length(pc.utf8_trim_whitespace(cells)).to_numpy())
-    rows, lengths = np.searchsorted(offsets, filled, "right") - 1, np.diff(offsets)
-    is_blank = np.bincount(rows, minlength=len(records)) == 0
-    is_short, is_long = (lengths <= max(places)) & ~is_blank, (lengths > width) & ~is_blank
-    is_long[rows[~np.isin(filled - offsets[rows], places)]] = True
+def _are_blank(columns: list[pa.ChunkedArray], rows: int) -> np.ndarray:
+    """Whether each row has only spaces in these columns."""
+    is_blank = np.ones(rows, bool)
+    for column in columns:
+        if not is_blank.any():
+            break
+        is_blank &= pc.binary_length(pc.utf8_trim_whitespace(column)).fill_null(0).to_numpy() == 0
+    return is_blank
+
+
+def _check_lengths(path: Path, cells: pa.Table, lengths: np.ndarray, places: list[int], width: int, start: int) -> None:
+    """Each row must reach the last of these `places`, and hold nothing at any other."""
+    unnamed = [cells[place] for place in set(range(width)).difference(places)]
+    is_short, is_long = lengths <= max(places), (lengths > width) | ~_are_blank(unnamed, len(cells))
     if (is_bad := is_short | is_long).any():
         row = int(is_bad.argmax())
         problem = "fewer" if is_short[row] else "more"
         raise ValueError(f"row {start + row} of {path} has {problem} cells than its header has names. {_ADVICE}")
-    taken = (cells.take(pa.array(offsets[:-1] + place, mask=lengths <= place)) for place in places)
-    return [column.fill_null("") for column in taken], is_blank
 
 
 def _ends_in_totals(table: pa.Table) -> bool:

@@ -42,6 +42,7 @@ _NUMBER = (
     r"|^[-+]?(?i:inf|infinity)$"
 )
 _NUMBERS = {".": _NUMBER.format(group=",", point=r"\."), ",": _NUMBER.format(group=r"\.", point=",")}
+_PLAIN = r"^-?(?:0|[1-9]\d{0,15})(?:\.\d+)?(?:[eE][-+]?\d+)?$"
 _CODE = r"^[A-Z]{2,5}$"
 _OFFSET = r"\d:\d\d.*(?P<offset>Z|[-+]\d\d:?\d\d)\s*$"
 _FILTERS_LOCK = threading.Lock()
@@ -50,6 +51,10 @@ _FILTERS_LOCK = threading.Lock()
 
 def _matches(texts: pa.Array, pattern: str) -> np.ndarray:
     return pc.match_substring_regex(texts, pattern).to_numpy(zero_copy_only=False)
+
+
+def _all_match(texts: pa.Array, pattern: str) -> bool:
+    return bool(_matches(texts[:64], pattern).all() and _matches(texts, pattern).all())
 
 
 def _is_in(texts: pa.Array, options: Iterable[str]) -> np.ndarray:
@@ -82,21 +87,38 @@ class Text:
     def __post_init__(self) -> None:
         values, self.places = distinct(self.array)
         self.raw = values.cast(pa.large_string())
-        trimmed = pc.utf8_trim_whitespace(without_escapes(self.raw) if self.is_from_file else self.raw)
+        # Most columns of many values are numbers as programs write them, which need no second look.
+        self.is_odd = ~_matches(self.raw, _PLAIN)
+        odd = self.raw.filter(self.is_odd)
+        odd = pc.utf8_trim_whitespace(without_escapes(odd) if self.is_from_file else odd)
         # Arrow's own NFC decomposes, in many of its versions.
-        self.values = _mapped(trimmed, "[^[:ascii:]]", lambda text: unicodedata.normalize("NFC", text))
+        odd = _mapped(odd, "[^[:ascii:]]", lambda text: unicodedata.normalize("NFC", text))
+        self.digits = self.values = pc.replace_with_mask(self.raw, self.is_odd, odd)
         self.counts = np.bincount(self.places, minlength=len(values) + 1)[:-1]
         stated = self.reading.missing
-        self.is_missing = _is_in(self.values, ["", *(stated or ())])
-        self.is_marker = self.is_missing | _is_in(
-            pc.utf8_lower(self.values), _MARKERS_AMONG_NUMBERS if stated is None else ()
+        self.is_missing = _is_in(self.values, ["", *stated]) if stated else self._where_odd(_is_in(odd, [""]))
+        self.is_marker = self.is_missing | self._where_odd(
+            _is_in(pc.utf8_lower(odd), _MARKERS_AMONG_NUMBERS if stated is None else ())
         )
-        self.digits = digits = self.values
-        if _matches(digits, r"\pN").any() and _matches(digits, r"[^\d.,eE+-]|\d-$")[~self.is_marker].any():
-            digits = pc.utf8_normalize(digits, "NFKC")
+        if _matches(odd, r"\pN").any() and _matches(odd, r"[^\d.,eE+-]|\d-$")[~self.is_marker[self.is_odd]].any():
+            odd = pc.utf8_normalize(odd, "NFKC")
             for pattern, plain in _SPELLINGS:
-                self.digits = digits = pc.replace_substring_regex(digits, pattern, plain)
-        self.is_number = {point: _matches(digits, pattern) for point, pattern in _NUMBERS.items()}
+                odd = pc.replace_substring_regex(odd, pattern, plain)
+            self.digits = pc.replace_with_mask(self.raw, self.is_odd, odd)
+        self.is_number = {
+            ".": ~self.is_odd | self._odd_matches(self.digits, _NUMBERS["."]),
+            ",": _matches(self.digits, _NUMBERS[","]),
+        }
+
+    def _where_odd(self, found: np.ndarray) -> np.ndarray:
+        """From a mask of the odd values to one of all the values."""
+        mask = self.is_odd.copy()
+        mask[self.is_odd] = found
+        return mask
+
+    def _odd_matches(self, texts: pa.Array, pattern: str) -> np.ndarray:
+        """`_matches`, for a pattern that no plain number fits."""
+        return self._where_odd(_matches(texts.filter(self.is_odd), pattern))
 
     def _spread(self, values: pa.Array, is_missing: np.ndarray) -> pa.Array:
         return values.take(pa.array(self.places, mask=np.append(is_missing, True)[self.places]))
@@ -118,7 +140,7 @@ class Text:
     def looks_numeric(self) -> bool:
         """Whether it is a column of numbers, perhaps with a few strays. Codes such as 007 are labels."""
         is_number = self.is_number["."] | self.is_number[","]
-        if self.share(_matches(self.values, r"^0\d+$")) > 0 or _matches(self.values, r"^\d{17,}$").any():
+        if self.share(self._odd_matches(self.values, r"^(?:0\d+|\d{17,})$")) > 0:
             return False
         if self._is_numbering():
             return False
@@ -135,7 +157,7 @@ class Text:
     def _is_numbering(self) -> bool:
         """Whether it counts after a point, as versions and sections do: 1.1 and 1.10 both occur, and no 1.05."""
         values = self.values.filter(~self.is_marker)
-        if not _matches(values, r"^\d+\.(0|[1-9]\d?)$").all():
+        if not _all_match(values, r"^\d+\.(0|[1-9]\d?)$"):
             return False
         tens = values.filter(_matches(values, r"\.\d0$"))
         return bool(_is_in(pc.utf8_slice_codeunits(tens, 0, -1), values.to_pylist()).any()) if len(tens) else False
@@ -146,7 +168,7 @@ class Text:
         if (
             point is None
             and self.is_number["."].all(where=~self.is_marker)
-            and (has_comma := _matches(self.digits, ",")).any()
+            and (has_comma := self._odd_matches(self.digits, ",")).any()
         ):
             raise self._error(has_comma, 'whose comma may mark decimals or thousands; set decimal to "," or "."')
         point = point or max(self.is_number, key=lambda mark: self.is_number[mark].sum())
@@ -156,11 +178,13 @@ class Text:
                 "among numbers. If that marks a missing cell, list it in missing; if the column is labels, list it in "
                 "categorical; if the header lies further down, set skip_rows",
             )
-        if (is_infinite := _matches(self.digits, "[fF]") & ~self.is_marker).any():
+        if (is_infinite := self._odd_matches(self.digits, "[fF]") & ~self.is_marker).any():
             raise self._error(is_infinite, "which is not finite; mend it, or list it in missing")
-        plain = pc.replace_substring(pc.replace_substring(self.digits, "," if point == "." else ".", ""), ",", ".")
-        values = pc.utf8_ltrim(pc.if_else(pa.array(self.is_marker), "0", plain), "+")
-        is_whole = _matches(values, r"^-?\d{1,18}$").all()
+        values = pc.if_else(pa.array(self.is_marker), "0", self.digits)
+        if point == "," or (self.is_odd & ~self.is_marker).any():
+            values = pc.replace_substring(values, "," if point == "." else ".", "")
+            values = pc.utf8_ltrim(pc.replace_substring(values, ",", "."), "+")
+        is_whole = _all_match(values, r"^-?\d{1,18}$")
         return self._spread(values.cast(pa.int64() if is_whole else pa.float64()), self.is_marker)
 
     def booleans(self) -> pa.Array | None:
