@@ -47,7 +47,8 @@ class Missingness:
         grower = _Grower(sample, codec, weights, copies)
         gains, trees = grower.first_gains(incomplete), {}
         is_drawn = ~np.isin(np.arange(len(sample)), incomplete)
-        for number in _order(gains[incomplete], grower.missing[incomplete].sum(1)):
+        beyond_complete = gains[incomplete] - gains[is_drawn].max(0, initial=0)
+        for number in _order(beyond_complete, grower.missing[incomplete].sum(1)):
             earlier, column = np.flatnonzero(is_drawn), int(incomplete[number])
             candidates = earlier[np.argsort(-gains[earlier, number], kind="stable")[:_CANDIDATES]]
             trees[column], is_drawn[column] = grower.tree(column, candidates, np.arange(sample.shape[1])), True
@@ -127,7 +128,8 @@ def _sampled(values: Any, weights: Any, is_discrete: bool) -> tuple[np.ndarray, 
 def _order(gains: np.ndarray, missing_cells: np.ndarray) -> list[int]:
     """Columns go before those whose missing cells they explain, and otherwise the fullest go first.
 
-    `gains[k, j]` is what column k tells of whether j is missing. This is a greedy feedback arc set, in whole nats.
+    `gains[k, j]` is what column k tells of whether j is missing, beyond what any complete column does. This is a
+    greedy feedback arc set, in whole nats.
     """
     lost_if_after = np.floor(gains.clip(min=0) - gains.T.clip(min=0)).clip(min=0)
     losses, order = lost_if_after.sum(0), []
@@ -148,9 +150,9 @@ def _splits(counts: np.ndarray, is_category: np.ndarray) -> tuple[np.ndarray, np
     """Every split of (2, columns, bins) counts, whose bin 0 holds the rows that lack the column.
 
     Returns:
-        The gains, (columns, 2, bins): for bin 0 on the left and on the right, with the first so many other bins on the
-        left. A gain is net of the nats that name the split among its column's, which keeps chance out of the trees.
-        Then the order of the bins.
+        The gains, (2, columns, 2, bins): of the rules, which are the splits with a side that is all missing, and of all
+        splits; for bin 0 on the left and on the right; with the first so many other bins on the left. A gain is net of
+        the nats that name the split among its column's, which keeps chance out of the trees. Then the bins' order.
     """
     lacking, bins, total = counts[..., :1], counts[..., 1:], counts.sum(-1)[..., None, None]
     sizes = bins.sum(0)
@@ -162,7 +164,8 @@ def _splits(counts: np.ndarray, is_category: np.ndarray) -> tuple[np.ndarray, np
     gains = _log_likelihood(left) + _log_likelihood(total - left) - _log_likelihood(total)
     choices = (sizes > 0).sum(-1).clip(min=1)
     gains[..., 1:] -= np.where(is_category, (choices - 1) * math.log(2), np.log(choices))[:, None, None]
-    return gains, order
+    is_rule = np.minimum(left[0], total[0] - left[0]) <= 1e-9 * total.sum(0)
+    return np.stack([np.where(is_rule, gains, -np.inf), gains]), order
 
 
 def _roundest(low: float, high: float) -> float:
@@ -198,7 +201,7 @@ class _Grower:
             members = csr_array((self.weights, bins, np.arange(len(bins) + 1))).T
             hits = (members @ missing).T
             counts = np.stack([np.bincount(bins, self.weights) - hits, hits])
-            gains.append(_splits(counts, np.full(len(targets), is_category))[0].max((1, 2)))
+            gains.append(_splits(counts, np.full(len(targets), is_category))[0].max((0, 2, 3)))
         return np.stack(gains)
 
     def tree(self, target: int, candidates: np.ndarray, rows: np.ndarray, depth: int = 0) -> Tree:
@@ -209,10 +212,15 @@ class _Grower:
         places = self.bins[rows][:, candidates] + _BINS * np.arange(width)
         places += (_BINS * width * is_missing)[:, None]
         counts = np.bincount(places.ravel(), weights.repeat(width), 2 * width * _BINS).reshape(2, width, _BINS)
-        screened = _splits(counts, self.is_category[candidates])[0].max((1, 2))
-        finalists = candidates[np.argsort(-screened, kind="stable")[:_FINALISTS]]
-        gain, split = max((self._split(int(column), target, rows) for column in finalists), key=lambda pair: pair[0])
-        if gain <= 1 + math.log(2 * width):  # one more parameter, and the choice of a column and of a side
+        least = 1 + math.log(2 * width)  # one more parameter, and the choice of a column and of a side
+        # Rules come first, so that they hold in every draw, and not only in those that resemble the data's rows.
+        for kind, screened in enumerate(_splits(counts, self.is_category[candidates])[0].max((2, 3))):
+            finalists = candidates[np.argsort(-screened, kind="stable")[:_FINALISTS]]
+            splits = (self._split(int(column), target, rows, kind) for column in finalists)
+            gain, split = max(splits, key=lambda pair: pair[0])
+            if gain > least:
+                break
+        else:
             return leaf
         is_left = _goes_left(split, self.sample[split["column"], rows].astype(np.float64))
         if is_left.all() or not is_left.any():  # two floats that stand for one value
@@ -220,8 +228,8 @@ class _Grower:
         sides = ("left", rows[is_left]), ("right", rows[~is_left])
         return split | {side: self.tree(target, candidates, there, depth + 1) for side, there in sides}
 
-    def _split(self, column: int, target: int, rows: np.ndarray) -> tuple[float, dict[str, Any]]:
-        """The column's best split of these rows, among all its values, and its gain."""
+    def _split(self, column: int, target: int, rows: np.ndarray, kind: int) -> tuple[float, dict[str, Any]]:
+        """The column's best rule (`kind` 0) or split (1) of these rows, among all its values, and its gain."""
         cells, is_seen, coded = self.sample[column, rows], ~self.missing[column, rows], self.codec.columns[column]
         bins = np.zeros(len(rows), np.int64)
         if isinstance(coded, Number):
@@ -230,8 +238,8 @@ class _Grower:
             values, places = np.arange(self.codec.discrete[column]), cells[is_seen]
         bins[is_seen], size = 1 + places, 1 + len(values)
         counts = np.bincount(bins + size * self.missing[target, rows], self.weights[rows], 2 * size)
-        (gains,), (order,) = _splits(counts.reshape(2, 1, size), self.is_category[[column]])
-        copies = np.bincount(bins, self.copies[rows], size)
+        every_gain, (order,) = _splits(counts.reshape(2, 1, size), self.is_category[[column]])
+        gains, copies = every_gain[kind, 0], np.bincount(bins, self.copies[rows], size)
         left = np.append(0, copies[1 + order].cumsum()) + np.array([[copies[0]], [0]])
         gains[np.minimum(left, copies.sum() - left) < _LEAF_ROWS] = -np.inf
         side, taken = np.unravel_index(gains.argmax(), gains.shape)
