@@ -145,3 +145,13 @@ def test_an_older_file_says_that_it_has_no_pattern():
     table = td.load(Path(__file__).parents[1] / "data" / "format-2-table-tree.safetensors")
     with pytest.raises(ValueError, match="earlier version"):
         table.sample(1, with_missing=True)
+
+
+def test_a_rule_holds_though_another_columns_missing_cells_say_more():
+    random = np.random.default_rng(0)
+    age, is_absent = random.integers(0, 80, 3000), random.random(3000) < 0.4
+    first, second = (pd.Series(random.normal(size=3000)) for _ in range(2))
+    data = pd.DataFrame({"age": age, "first": first.mask(is_absent), "second": second.mask(is_absent | (age < 4))})
+    table = td.fit_table(data, **QUICK)
+    rows = table.sample(3000, seed=0, with_missing=True)
+    assert rows.second.isna().equals(rows["first"].isna() | (rows.age < 4))

@@ -215,9 +215,10 @@ class _Grower:
         least = 1 + math.log(2 * width)  # one more parameter, and the choice of a column and of a side
         # Rules come first, so that they hold in every draw, and not only in those that resemble the data's rows.
         for kind, screened in enumerate(_splits(counts, self.is_category[candidates])[0].max((2, 3))):
-            finalists = candidates[np.argsort(-screened, kind="stable")[:_FINALISTS]]
+            best = np.argsort(-screened, kind="stable")[:_FINALISTS]
+            finalists = candidates[best[screened[best] > least / 2]]  # an exact cut seldom doubles a gain
             splits = (self._split(int(column), target, rows, kind) for column in finalists)
-            gain, split = max(splits, key=lambda pair: pair[0])
+            gain, split = max(splits, key=lambda pair: pair[0], default=(0.0, {}))
             if gain > least:
                 break
         else:
