@@ -38,23 +38,24 @@ class Frame:
     @classmethod
     def of(cls, data: Any, reading: Reading, every_row: bool = False) -> "Frame":
         if isinstance(data, str | os.PathLike):
-            (whole,) = cls.parts(data, reading, None, every_row)
-            return whole
+            (whole,) = read_file(data, reading, None, every_row)
+            return cls(as_pandas(whole), not is_parquet(data))
         return data if isinstance(data, Frame) else cls(data)
 
     @classmethod
     def parts(
-        cls, path: str | os.PathLike[str], reading: Reading, rows: int | None = PART_ROWS, every_row: bool = False
+        cls, path: str | os.PathLike[str], reading: Reading, rows: int = PART_ROWS, every_row: bool = False
     ) -> Iterator["Frame"]:
-        """As `read_file`, in pandas."""
-        return (cls(as_pandas(part), not is_parquet(path)) for part in read_file(path, reading, rows, every_row))
+        """As `read_file`, and still in Arrow."""
+        return (cls(part, not is_parquet(path)) for part in read_file(path, reading, rows, every_row))
 
     def __len__(self) -> int:
         return len(self.table)
 
     def array(self, name: Any) -> pa.Array:
         if self.backend != "pandas":
-            array = self.table.get_column(name).to_arrow()
+            is_arrow = isinstance(native := self.table.to_native(), pa.Table)
+            array = native[name] if is_arrow else self.table.get_column(name).to_arrow()
             if isinstance(array.type, pa.BaseExtensionType):  # such as UUIDs and periods, which are read as their text
                 array = pa.array(array.to_pandas().map(str, na_action="ignore"), pa.string(), from_pandas=True)
         elif (array := _as_arrow(series := self.table.to_native()[name])) is None:
@@ -62,8 +63,9 @@ class Frame:
         if pa.types.is_dictionary(array.type):
             chunks = array.chunks if isinstance(array, pa.ChunkedArray) else [array]
             array = pa.chunked_array([*map(_without_null_levels, chunks)], array.type)
-        array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
-        return array.cast(_computable(array.type))
+        if isinstance(array, pa.ChunkedArray):
+            array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()  # which always copies
+        return array if (kind := _computable(array.type)) == array.type else array.cast(kind)
 
     def dtype(self, name: Any) -> str | None:
         """The column's type in its own library, where Arrow's type does not settle it."""
@@ -173,7 +175,8 @@ def distinct(array: pa.Array) -> tuple[pa.Array, np.ndarray]:
     if pa.types.is_null(array.type):
         array = array.cast(pa.string())
     coded = array if pa.types.is_dictionary(array.type) else array.dictionary_encode()
-    return coded.dictionary, coded.indices.cast(pa.int32()).fill_null(len(coded.dictionary)).to_numpy()
+    places = coded.indices.cast(pa.int32())
+    return coded.dictionary, (places.fill_null(len(coded.dictionary)) if places.null_count else places).to_numpy()
 
 
 def is_text(kind: pa.DataType) -> bool:

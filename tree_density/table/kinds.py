@@ -107,7 +107,9 @@ class Inference:
         elif name in self.numeric:
             raise ValueError(f'column "{name}" must hold numbers, but holds {array.type}')
         else:
-            column = self._category(name, array, dtype)
+            coded = text.coded if text is not None and array is text.array else None
+            column = self._category(name, array, dtype, coded)
+            array = array if coded is None else coded
         if isinstance(column, str):
             self.set_aside[name] = column
         else:
@@ -174,8 +176,8 @@ class Inference:
             else:
                 column.domain = infer_domain(values, precision(array.type), not column.is_time, follows, copies)
 
-    def _category(self, name: Hashable, array: pa.Array, dtype: str | None) -> Column | str:
-        values, places = distinct(array)
+    def _category(self, name: Hashable, array: pa.Array, dtype: str | None, coded: pa.Array | None = None) -> Column | str:
+        values, places = distinct(array if coded is None else coded)
         counts = np.bincount(places, minlength=len(values) + 1)[:-1]
         is_pooled = self.min_count > 1 and is_text(values.type)
         is_kept = counts >= (self.min_count if is_pooled else 1)

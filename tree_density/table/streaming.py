@@ -1,12 +1,11 @@
 """Files too large for memory: the kinds are inferred from a sample, and the rows are encoded into a file on disk."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
@@ -14,7 +13,7 @@ import pyarrow.parquet
 from ..schema import MAX_LEVELS
 from .codec import Codec
 from .columns import Category, Column, Number
-from .frames import Frame
+from .frames import Frame, as_pandas, is_text
 from .reading import Reading, is_parquet
 from .units import on_grid
 
@@ -33,39 +32,76 @@ def is_large(data: object) -> bool:
 
 def sampled(chunks: Iterator[Frame]) -> Frame:
     """A uniform sample of the rows, in their order, with the first row that shows each column."""
-    random, sample, keys, bound = np.random.default_rng(0), None, np.empty(0), 1.0
-    unseen: set[str] = set()
+    random, kept, keys, bound = np.random.default_rng(0), list[pa.Table](), np.empty(0), 1.0
+    unseen = None
     for chunk in chunks:
         rows, fresh = chunk.table.to_native(), random.random(len(chunk))
-        unseen = set(rows) if sample is None else unseen
+        unseen = set(chunk.names) if unseen is None else unseen
         for name in list(unseen):
-            if (is_shown := (rows[name].notna() & ~rows[name].isin(["", "NA"])).to_numpy()).any():
+            if (is_shown := _is_shown(chunk.array(name))).any():
                 fresh[is_shown.argmax()] = -1
                 unseen.remove(name)
-        sample, keys = pd.concat([sample, rows[fresh < bound]]), np.append(keys, fresh[fresh < bound])
-        if len(keys) > (size := max(20_000, min(200_000, _SAMPLE_CELLS // rows.shape[1]))):
-            bound = np.partition(keys, size)[size]
-            sample, keys = sample[keys < bound], keys[keys < bound]
-    return Frame(sample, chunk.is_text)
+        kept.append(rows.take(np.flatnonzero(fresh < bound)))
+        keys, size = np.append(keys, fresh[fresh < bound]), max(20_000, min(200_000, _SAMPLE_CELLS // rows.shape[1]))
+        if len(keys) > 2 * size:
+            kept, keys, bound = _thinned(kept, keys, size)
+    return Frame(as_pandas(pa.concat_tables(_thinned(kept, keys, size)[0])), chunk.is_text)
+
+
+def _is_shown(array: pa.Array) -> np.ndarray:
+    is_missing = array.is_null(nan_is_null=True)
+    if is_text(array.type):
+        is_missing = pc.or_(is_missing, pc.is_in(array, pa.array(["", "NA"], array.type)))
+    return np.asarray(pc.invert(is_missing))
+
+
+def _thinned(parts: list[pa.Table], keys: np.ndarray, size: int) -> tuple[list[pa.Table], np.ndarray, float]:
+    """The `size` rows with the smallest keys, those keys, and the bound that they lie under."""
+    bound = np.partition(keys, size)[size] if len(keys) > size else 1.0
+    return [pa.concat_tables(parts).take(np.flatnonzero(keys < bound))], keys[keys < bound], bound
 
 
 def encoded_on_disk(
     chunks: Iterator[Frame], columns: list[Column], reading: Reading, path: Path, visit: Callable[[Frame], None]
 ) -> np.memmap:
-    """The matrix of all the rows. `columns` gain whatever levels and extremes the sample lacked."""
+    """The matrix of all the rows. `columns` gain whatever levels and extremes the sample lacked.
+
+    Codes take a byte each, until a missing cell or a large code needs a float.
+    """
     codec, start = Codec(columns), 0
-    with path.open("wb") as file:
-        for chunk in chunks:
-            try:
-                arrays = codec.checked(codec.typed(chunk, reading))
-                for column, array in zip(columns, arrays, strict=True):
-                    _widen(column, array)
-            except ValueError as error:
-                raise ValueError(f"counting rows from row {start:,}: {error}") from error
-            codec.encode(arrays).values.contiguous().numpy().tofile(file)
-            visit(chunk)
-            start += len(chunk)
-    return np.memmap(path, codec.dtype, "r", shape=(start, len(columns)))
+    dtype = codec.dtype if codec.numbers else np.uint8
+    for chunk in chunks:
+        try:
+            values = _encoded(codec, codec.checked(codec.typed(chunk, reading)))
+        except ValueError as error:
+            raise ValueError(f"counting rows from row {start:,}: {error}") from error
+        if dtype == np.uint8 and not values.max() < 256:
+            path, dtype = _as_floats(path, codec.dtype) if start else path, codec.dtype
+        with path.open("ab") as file:
+            np.ascontiguousarray(values.astype(dtype, copy=False)).tofile(file)
+        visit(chunk)
+        start += len(chunk)
+    return np.memmap(path, dtype, "r", shape=(start, len(columns)))
+
+
+def _encoded(codec: Codec, arrays: Sequence[pa.Array]) -> np.ndarray:
+    for place, column in codec.numbers.items():
+        _widen(column, arrays[place])
+    if (encoded := codec.encode(arrays)).unknown.any():
+        for place in codec.discrete:
+            _widen(codec.columns[place], arrays[place])
+        encoded = codec.encode(arrays)
+    return encoded.values.numpy()
+
+
+def _as_floats(path: Path, dtype: type[np.floating]) -> Path:
+    """A file of floats, in place of one of bytes."""
+    wider = path.with_suffix(".floats")
+    with path.open("rb") as source, wider.open("wb") as target:
+        while block := source.read(_SAMPLE_CELLS):
+            np.frombuffer(block, np.uint8).astype(dtype).tofile(target)
+    path.unlink()
+    return wider
 
 
 def _widen(column: Column, array: pa.Array) -> None:

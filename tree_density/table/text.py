@@ -85,7 +85,8 @@ class Text:
     is_from_file: bool
 
     def __post_init__(self) -> None:
-        values, self.places = distinct(self.array)
+        self.coded = self.array.dictionary_encode()
+        values, self.places = distinct(self.coded)
         self.raw = values.cast(pa.large_string())
         # Most columns of many values are numbers as programs write them, which need no second look.
         self.is_odd = ~_matches(self.raw, _PLAIN)
@@ -258,6 +259,8 @@ class Text:
 
     def odd_markers(self, parsed: pa.Array) -> list[str]:
         """The texts that became missing cells in `parsed`, other than the commonest spellings."""
+        if not parsed.null_count:
+            return []
         lost = np.unique(self.places[parsed.is_null().to_numpy(zero_copy_only=False)])
         texts = self.values.take(lost[lost < len(self.values)]).to_pylist()
         return sorted(set(texts) - {"", "NA", "NaN", "nan", *(self.reading.missing or ())})
