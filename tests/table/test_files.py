@@ -1,8 +1,13 @@
+import csv
+import io
+
+import numpy as np
 import pandas as pd
 import pytest
 
 import tree_density as td
 from tests.helpers import START
+from tree_density.table.reading import read_file
 
 pytestmark = pytest.mark.filterwarnings("ignore::tree_density.table.model.TableNote")
 
@@ -101,3 +106,31 @@ def test_na_is_a_missing_cell_in_a_file_but_none_is_a_level(tmp_path):
     model = td.fit_table(path)
     assert (list(model.query("a")), list(model.query("zip"))) == (["None", "Some"], ["007", "010"])
     assert "NA" in td.fit_table(path, reading=td.Reading(missing=[])).query("a")
+
+
+@pytest.mark.parametrize("first", ["2023-05-03 10:04", "2023-01-03 15:04"])
+@pytest.mark.parametrize("form", ["%b %d, %Y", "%d %B %Y", "%d%b%Y", "%m/%d/%y %H:%M", "%m/%d/%Y %I:%M:%S %p"])
+def test_dates_as_spreadsheets_write_them(first, form, tmp_path):
+    times = pd.date_range(first, periods=30, freq="173h")
+    pd.DataFrame({"when": times.strftime(form), "a": "x"}).to_csv(path := tmp_path / "data.csv", index=False)
+    read = td.fit_table(path, training=START).impute(path).when
+    assert read.tolist() == list(times if ":" in form else times.normalize())
+
+
+@pytest.mark.parametrize("separator", [",", ", ", "§"])
+def test_blocks_split_cells_as_the_standard_reader_does(separator, tmp_path, monkeypatch):
+    monkeypatch.setattr("tree_density.table.reading._BLOCK_CELLS", 1)
+    monkeypatch.setattr("tree_density.table.reading._BLOCK_ROWS", 3)
+    random = np.random.default_rng(0)
+    cells = ["x", "", '5" pipe', '"a,§ b"', '"one\ntwo\r\n\nthree"', '"say ""hi"""', '""']
+    lines = [["a", "b", ""], *([*random.choice(cells, 2), *[""] * random.integers(2)] for _ in range(200))]
+    text = "".join(separator.join(line) + random.choice(["\n", "\r\n", "\n\n"]) for line in lines)
+    (path := tmp_path / "data.csv").write_bytes(text.encode())
+    expected = csv.reader(io.StringIO(text, newline=""), delimiter=separator[0], skipinitialspace=True)
+    (table,) = read_file(path, td.Reading(separator=separator[0]), every_row=True)
+    assert [list(row.values()) for row in table.to_pylist()] == [row[:2] for row in expected if row][1:]
+
+
+def test_long_lines_do_not_hide_the_separator(tmp_path):
+    (path := tmp_path / "data.csv").write_text(f"a,b\n{'x' * 100_000},{'y' * 100_000}\n")
+    assert next(read_file(path, td.Reading())).shape == (1, 2)

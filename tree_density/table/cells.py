@@ -34,21 +34,28 @@ class Dialect:
 
         A table has at least `width` columns, and a short row's last cells are empty.
         """
-        ends, padding = re.escape(self.separator) + r"\r\n", " *" * self.is_padded
-        quoted = '"(?:[^"]++|"")*+"'
-        # Arrow lets a quote stay open to the end of a block, or close in the middle of a cell.
-        well_quoted = re.compile(rf'(?:[^"]++|(?<![^{ends}{padding[:1]}]){quoted}(?![^{ends}])|(?<=[^{ends}])")*+')
+        ends, space = re.escape(self.separator) + r"\r\n", " " * self.is_padded
+        starts_cell, padding, quoted = f"(?<![^{ends}])", " *+" * self.is_padded, '"(?:[^"]++|"")*+"'
+        # Arrow would let a quote stay open to the end of a block, or close in the middle of a cell.
+        tokens = f'[^"{space}]++', f"{starts_cell}{padding}{quoted}(?![^{ends}])", f'(?<=[^{ends}])["{space}]'
+        well_quoted = re.compile(f"""(?:{"|".join(tokens)}| ++(?!"))*+""")
         while text := "".join(itertools.islice(lines, size)):
             if '"' in text and (found := well_quoted.match(text)) and found.end() < len(text):
                 text += self._rest_of_row(text[found.end() :], lines)
             if self.is_padded:
-                text = re.sub(rf"(?<![^{ends}]) *({quoted})|(?<![^{ends}]) +", r"\1", text)
+                text = re.sub(f"{starts_cell}(?: *({quoted})| +)", r"\1", text)
             yield self._parsed(text, usual)
 
     def _rest_of_row(self, start: str, lines: Iterator[str]) -> str:
         """The further lines of a row that is cut off inside quotes. Quotes out of place raise `csv.Error`."""
-        taken: list[str] = []
-        next(self.records(itertools.chain([start], (taken.append(line) or line for line in lines))))  # type: ignore[func-returns-value]
+        taken = []
+
+        def noted() -> Iterator[str]:
+            for line in lines:
+                taken.append(line)
+                yield line
+
+        next(self.records(itertools.chain([start], noted())))
         return "".join(taken)
 
     def _parsed(self, text: str, length: int) -> tuple[pa.Table, np.ndarray]:

@@ -24,6 +24,8 @@ FEW_VALUES = 6
 """Numbers that take no more values than this are categories."""
 POOL = "(other)"
 """The level that stands for all those seen fewer than `min_count` times."""
+_NANOSECONDS = range(10**18, 2 * 10**18)  # since 1970, of times from 2001 to 2033
+_SPREAD_BITS = 40  # of a float's 52, which leaves 4,096 steps across the values
 
 
 @dataclass
@@ -138,8 +140,8 @@ class Inference:
 
     def _number(self, name: Hashable, array: pa.Array, dtype: str | None, date_format: str | None) -> Column | str:
         values, present = as_floats(name, array), len(array) - array.null_count
-        if pa.types.is_integer(array.type) and array.type.bit_width == 64 and pc.max(array).as_py() > 1 << 53:
-            return self._category(name, array, dtype)  # only keys are that long, and floats would merge them
+        if _are_wide_keys(array, values, name in self.numeric):
+            return self._category(name, array, dtype)
         if len(np.unique(values[:256])) <= FEW_VALUES + 1:  # which rules out most columns without a full pass
             count = pc.count_distinct(array).as_py()
             if (count == 1 and name not in self.named) or (
@@ -176,7 +178,9 @@ class Inference:
             else:
                 column.domain = infer_domain(values, precision(array.type), not column.is_time, follows, copies)
 
-    def _category(self, name: Hashable, array: pa.Array, dtype: str | None, coded: pa.Array | None = None) -> Column | str:
+    def _category(
+        self, name: Hashable, array: pa.Array, dtype: str | None, coded: pa.Array | None = None
+    ) -> Column | str:
         values, places = distinct(array if coded is None else coded)
         counts = np.bincount(places, minlength=len(values) + 1)[:-1]
         is_pooled = self.min_count > 1 and is_text(values.type)
@@ -220,6 +224,19 @@ def _is_identifier(name: Hashable, array: pa.Array, text: Text | None) -> bool:
     if is_numeric(array.type) and (as_floats(name, array) % 1 > 0).any():
         return False
     return len(np.unique(distinct(array.drop_null())[1])) > MANY_VALUES
+
+
+def _are_wide_keys(array: pa.Array, values: np.ndarray, is_declared: bool) -> bool:
+    """Integers past 2^53, which floats round. They are numbers if they keep their spread and were meant as such."""
+    if not pa.types.is_integer(array.type) or array.type.bit_width < 64:
+        return False
+    low, high = (end.as_py() for end in pc.min_max(array).values())
+    if (size := max(-low, high)) <= 1 << 53:
+        return False
+    are_instants = (
+        low in _NANOSECONDS and high in _NANOSECONDS and 2 * len(np.unique(values)) > len(array) - array.null_count
+    )
+    return not (is_declared or are_instants) or high - low < size >> _SPREAD_BITS
 
 
 def _are_numerals_and_a_word(text: Text) -> bool:

@@ -166,7 +166,10 @@ def _dialect(path: Path, lines: Iterator[str], reading: Reading) -> tuple[Dialec
 
 def _separator(path: Path, lines: list[str]) -> str:
     def widths(mark: str) -> list[int]:
-        return [len(cells) for cells in csv.reader(lines, delimiter=mark, skipinitialspace=True) if cells]
+        try:
+            return [len(cells) for cells in csv.reader(lines, delimiter=mark, skipinitialspace=True) if cells]
+        except csv.Error:  # a long line that this mark leaves whole
+            return [1]
 
     splits = {mark: found for mark in _SEPARATORS if (found := widths(mark))[0] > 1}
     fitting = [mark for mark, found in splits.items() if len(set(found)) == 1]

@@ -1,9 +1,11 @@
 """Telling what a column of text holds: numbers, dates, booleans or labels. It never guesses between two readings."""
 
+import re
 import threading
 import unicodedata
 import warnings
 from collections.abc import Callable, Collection, Hashable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +45,7 @@ _NUMBER = (
 )
 _NUMBERS = {".": _NUMBER.format(group=",", point=r"\."), ",": _NUMBER.format(group=r"\.", point=",")}
 _PLAIN = r"^-?(?:0|[1-9]\d{0,15})(?:\.\d+)?(?:[eE][-+]?\d+)?$"
+_NANOSECONDS = r"^1\d{18}$"
 _CODE = r"^[A-Z]{2,5}$"
 _OFFSET = r"\d:\d\d.*(?P<offset>Z|[-+]\d\d:?\d\d)\s*$"
 _FILTERS_LOCK = threading.Lock()
@@ -73,6 +76,23 @@ def without_escapes(texts: pa.Array) -> pa.Array:
 
 def has_mixed_offsets(texts: pa.Array) -> bool:
     return pc.count_distinct(pc.struct_field(pc.extract_regex(texts, _OFFSET), "offset")).as_py() > 1
+
+
+def _date_formats(example: str) -> list[str]:
+    """Those in which this date may be written. pandas guesses neither years of two digits nor most 12-hour clocks."""
+    day, clock = example, ""
+    if found := re.fullmatch(r"(.+?)(,? +)\d\d?:\d\d(:\d\d)?(?:( ?)([AaPp][Mm]))?", example):
+        day, gap, seconds, space, half = found.groups("")
+        clock = f"{gap}{'%I' if half else '%H'}:%M{seconds and ':%S'}{half and space + '%p'}"
+    with _FILTERS_LOCK, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about the order of day and month, which the whole column settles
+        guesses = [guess_datetime_format(day, dayfirst=order) for order in (False, True)]
+    is_year_first = day[:4].isdigit()
+    forms = [form for form in guesses[: 1 if is_year_first else 2] if form]
+    if not forms and not is_year_first:
+        forms = [f"%{a}{mark}%{b}{mark}%y" for mark in "/.-" for a, b in ("dm", "md", "db")] + ["%d%b%Y"]
+    forms += [form.replace(*names) for form in forms for names in (("%B", "%b"), ("%b", "%B"))]  # May is both
+    return ["ISO8601"] * is_year_first + [form + clock for form in dict.fromkeys(forms)]
 
 
 @dataclass
@@ -141,7 +161,8 @@ class Text:
     def looks_numeric(self) -> bool:
         """Whether it is a column of numbers, perhaps with a few strays. Codes such as 007 are labels."""
         is_number = self.is_number["."] | self.is_number[","]
-        if self.share(self._odd_matches(self.values, r"^(?:0\d+|\d{17,})$")) > 0:
+        is_code = self._odd_matches(self.values, r"^(?:0\d+|\d{17,})$")
+        if is_code.any() and not _all_match(self.values.filter(~self.is_marker), _NANOSECONDS):
             return False
         if self._is_numbering():
             return False
@@ -185,8 +206,10 @@ class Text:
         if point == "," or (self.is_odd & ~self.is_marker).any():
             values = pc.replace_substring(values, "," if point == "." else ".", "")
             values = pc.utf8_ltrim(pc.replace_substring(values, ",", "."), "+")
-        is_whole = _all_match(values, r"^-?\d{1,18}$")
-        return self._spread(values.cast(pa.int64() if is_whole else pa.float64()), self.is_marker)
+        if _all_match(values, r"^-?\d+$"):
+            with suppress(pa.ArrowInvalid):  # past 64 bits
+                return self._spread(values.cast(pa.int64()), self.is_marker)
+        return self._spread(values.cast(pa.float64()), self.is_marker)
 
     def booleans(self) -> pa.Array | None:
         lower = pc.utf8_lower(self.values)
@@ -203,22 +226,15 @@ class Text:
         is_shaped = _matches(
             self.values,
             r"^\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}(?:\b|T\d)|"
-            r"\b(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\b.*\d{2}$",
+            r"(?:\b|\d)(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*(?:\b.*|\d\d)?\d\d(?i: ?[ap]m)?$",
         )
         if not self.reading.date_format and self.share(is_shaped) < 0.9:
             return None
         texts = self.values.to_pandas().mask(self.is_marker)
         first = self.values[int(is_shaped.argmax())].as_py()
-        with _FILTERS_LOCK, warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about the order of day and month, which is settled below
-            guesses = [guess_datetime_format(first, dayfirst=order) for order in (False, True)]
-        if first[:4].isdigit():
-            guesses = ["ISO8601", guesses[0]]
-        elif guesses == [None, None]:
-            guesses = [f"%{a}{mark}%{b}{mark}%y" for mark in "/.-" for a, b in ("dm", "md", "db")]
-        forms = [self.reading.date_format, "ISO8601"] if self.reading.date_format else guesses
+        forms = [self.reading.date_format, "ISO8601"] if self.reading.date_format else _date_formats(first)
         has_zone = bool(_matches(self.values, _OFFSET).any())
-        readings = {form: pd.to_datetime(texts, format=form, errors="coerce", utc=has_zone) for form in forms if form}
+        readings = {form: pd.to_datetime(texts, format=form, errors="coerce", utc=has_zone) for form in forms}
         if not (
             readings := {form: parsed for form, parsed in readings.items() if self.share(parsed.notna().to_numpy()) > 0}
         ):
