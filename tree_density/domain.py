@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field, replace
 from numbers import Real
 from typing import NamedTuple
 
@@ -14,6 +14,15 @@ ESCAPE = 1e-7
 """The probability of all the values outside a domain that was only inferred. They are scored, but never drawn."""
 MAX_ATOMS = 255
 _ROUNDING = 2 * torch.finfo(torch.float32).eps
+
+
+class Cycle(NamedTuple):
+    """A pattern that repeats, such as that of a week."""
+
+    start: float
+    period: float
+    shares: tuple[float, ...] = (1.0,)
+    """How common each of its equal slots is. A slot with 0 is closed: it is scored as an escape, and never drawn."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,7 @@ class Domain:
         origin: A point of the grid. By default it is `low`, or else 0.
         is_inferred: Whether the domain was only read from data. A value outside it is then very unlikely,
             and otherwise impossible.
+        cycle: A pattern that repeats along the values, which `fit_table` finds in dates.
 
     Example:
         >>> pixel, count, payment = Domain(0, 255, step=1), Domain(0, step=1), Domain(0, step=0.01, atoms=[0])
@@ -44,6 +54,7 @@ class Domain:
     _: KW_ONLY
     origin: float | None = None
     is_inferred: bool = False
+    cycle: Cycle | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         for name, unbounded in ("low", -math.inf), ("high", math.inf), ("step", None), ("origin", None):
@@ -52,6 +63,9 @@ class Domain:
         if not isinstance(self.atoms, Iterable):
             raise TypeError(f"atoms must be a list of numbers, not {self.atoms!r}")
         object.__setattr__(self, "atoms", tuple(sorted({_number(atom, "an atom") for atom in self.atoms})))
+        if self.cycle is not None:
+            start, period, shares = self.cycle
+            object.__setattr__(self, "cycle", Cycle(float(start), float(period), tuple(map(float, shares))))
 
     def __str__(self) -> str:
         low, high, atoms = self.low, self.high, self.point_masses
@@ -66,6 +80,20 @@ class Domain:
     @property
     def point_masses(self) -> tuple[float, ...]:
         return tuple(self.atoms)
+
+    @property
+    def is_periodic(self) -> bool:
+        return self.cycle is not None and len(self.cycle.shares) > 1
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether its cycle has a closed slot."""
+        return self.cycle is not None and 0 in self.cycle.shares
+
+    @property
+    def plain(self) -> "Domain":
+        """Its bounds and its grid alone."""
+        return replace(self, atoms=(), cycle=self.cycle and Cycle(*self.cycle[:2]))
 
     @property
     def anchor(self) -> float:
@@ -102,7 +130,7 @@ class Domain:
             fault = f"has {len(self.point_masses)} atoms, and the limit is {MAX_ATOMS}"
         if fault:
             raise ValueError(f"the domain of column {column} {fault}")
-        return None if self.is_continuous and self.low is None and self.high is None else self
+        return None if self.is_continuous and self.low is None and self.high is None and not self.cycle else self
 
     def _spans(self, value: float) -> bool:
         return self.ends[0] <= value <= self.ends[1]
@@ -156,7 +184,7 @@ class Domains(NamedTuple):
         return self.low.isfinite() | self.high.isfinite() | (self.step > 0) | self.atoms.isfinite().any(1, True)
 
     def select(self, chosen: Tensor) -> "Domains":
-        return Domains(*(field[chosen] for field in self))
+        return Domains(*(each[chosen] for each in self))
 
     def rounding(self, values: Tensor) -> Tensor:
         """How far float32 may have moved a value. On a grid, it is at least a small part of a step."""
@@ -169,6 +197,18 @@ class Domains(NamedTuple):
         """The nearest points of the grids, within the bounds or not."""
         step = self.step.where(self.step > 0, 1)
         return torch.where(self.step > 0, self.origin + step * ((values - self.origin) / step).round(), values)
+
+    def inward(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        """The outermost points of the grids between these ends, which may be infinite."""
+        size = torch.maximum(*(end.detach().abs().nan_to_num(0, 0, 0) for end in (low, high))) + self.zero.abs()
+        slack = (4 * torch.finfo(low.dtype).eps * size).clamp(1e-3 * self.step, 0.49 * self.step)
+        return self.on_grid(low + self.step / 2 - slack), self.on_grid(high - self.step / 2 + slack)
+
+    def holds_atoms(self) -> Tensor:
+        """(variables, slots, rows): whether each atom is within bounds that vary by row."""
+        atoms, reach = self.atoms[:, :, None], self.rounding(self.atoms.nan_to_num(0, 0, 0))[:, :, None]
+        reach = reach.minimum(self.step.where(self.step > 0, math.inf)[:, :, None] / 4)
+        return (atoms + reach >= self.low[:, None]) & (atoms - reach <= self.high[:, None]) & atoms.isfinite()
 
     def nearest(self, values: Tensor) -> Tensor:
         """The nearest values within the bounds and on the grids."""
@@ -201,7 +241,7 @@ class Domains(NamedTuple):
         return torch.where(atom > 0, pad(self.atoms, (1, 0)).gather(1, atom), self.nearest(values))
 
     def to(self, device: torch.device) -> "Domains":
-        return Domains(*(field.to(device) for field in self))
+        return Domains(*(each.to(device) for each in self))
 
     def contains(self, values: Tensor) -> Tensor:
         return self.spans(values) | (self.atom_at(values) > 0)

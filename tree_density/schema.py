@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from .domain import Domain, Domains
+from .rules import Rule, as_bounds
+from .structure import Edge
 from .tensors import index, per_chunk, spans, whole_number
 
 MAX_LEVELS = 1024
@@ -27,6 +29,10 @@ class Schema:
     levels: tuple[int, ...]
     domains: tuple[Domain | None, ...] = ()
     """For each variable, or empty if none has one. A discrete variable with a domain is ordered."""
+    rules: tuple[Rule, ...] = ()
+    """Each bounds or determines one number, given its parents."""
+    arrows: tuple[Edge, ...] = ()
+    """Those that the rules need. A search keeps them, and does not count them."""
 
     def __len__(self) -> int:
         return len(self.levels)
@@ -60,9 +66,20 @@ class Schema:
         return replace(self, levels=tuple(levels.tolist()))
 
     @cached_property
+    def determined(self) -> set[int]:
+        """The variables that an identity gives."""
+        return {rule.node for rule in self.rules if rule.is_identity}
+
+    @cached_property
+    def periodic(self) -> list[int]:
+        """The variables that are drawn with a cycle."""
+        nodes = (node for node, domain in enumerate(self.domains) if domain and domain.is_periodic)
+        return [node for node in nodes if node not in self.determined]
+
+    @cached_property
     def is_smooth(self) -> bool:
-        """Whether every variable is continuous, within its bounds if it has any."""
-        return not len(self.discrete) and all(domain is None or domain.is_continuous for domain in self.domains)
+        """Whether every variable is continuous, within fixed bounds if it has any."""
+        return not (len(self.discrete) or self.rules) and all(domain is None or domain.is_continuous for domain in self.domains)
 
     def domains_of(self, variables: Iterable[int], device: torch.device | str) -> Domains:
         return Domains.of([(self.domains and self.domains[variable]) or Domain() for variable in variables], device)
@@ -74,6 +91,24 @@ class Schema:
             if (domain := found[column]) and domain != Domain(0, self.levels[column] - 1, step=1):
                 raise ValueError(f"column {column} is listed in discrete=, so it cannot have the domain: {domain}")
         return replace(self, domains=found)
+
+    def with_rules(self, rules: Iterable[Rule], earlier: Iterable[Edge] = ()) -> "Schema":
+        """The schema whose numbers obey these rules. No arrow of theirs runs against the `earlier` ones."""
+        rules = list(rules)
+        bounds, arrows = as_bounds(rules, self._ruled_domains(rules), earlier)
+        return replace(self.with_bounds(bounds), arrows=arrows)
+
+    def with_bounds(self, rules: Iterable[Rule]) -> "Schema":
+        """The schema with rules that `as_bounds` gave. A determined variable keeps only its bounds and grid."""
+        schema = replace(self, rules=tuple(rules))
+        domains = self._ruled_domains(schema.rules)
+        return schema._with_added(domains | {node: domains[node].plain for node in schema.determined})
+
+    def _ruled_domains(self, rules: Iterable[Rule]) -> dict[int, Domain]:
+        nodes = {node for rule in rules for node in rule.coefficients}
+        if strays := [node for node in nodes if not 0 <= node < len(self) or self.levels[node]]:
+            raise ValueError(f"a rule names column {strays[0]}, which is not a column of numbers")
+        return {node: (self.domains and self.domains[node]) or Domain() for node in nodes}
 
     def with_order(self, columns: np.ndarray) -> "Schema":
         """The schema in which these discrete variables are ordered."""

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from ..factors.recorded import Recorded
 from ..inference.states import draw_states
 from ..tensors import index, per_chunk, recomputed
 from .layout import Layout
+from .propagation import Propagation
 
 
 class Term(NamedTuple):
@@ -91,6 +93,14 @@ class Factorisation:
         if (domains := self.layout.number_domains) is None:
             return None
         return domains.to(self.loc.device).standardised(self.loc[: len(self)], self.scale[: len(self)])
+
+    @cached_property
+    def rules(self) -> Propagation | None:
+        """In standardised units, if there are any rules or cycles."""
+        schema, size = self.layout.schema, len(self)
+        if not (schema.rules or schema.periodic) or (domains := self.domains) is None:
+            return None
+        return Propagation(schema.rules, domains, self.loc[:size], self.scale[:size], schema.periodic)
 
     @property
     def position(self) -> Tensor:

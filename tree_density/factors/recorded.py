@@ -9,7 +9,7 @@ on a grid of step s, whose outermost cells take the tails. With no grid, the las
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -21,15 +21,17 @@ from ..domain import ESCAPE, Domain, Domains
 from ..randomness import normal, uniform
 from .base import Batch, Factor, Given, Interval, Shape
 from .mixture import inverse_log_ndtr
-from .softmax import Softmax
+from .softmax import Softmax, draw_category
 
 
 class Recorded(Factor):
     """Either all of its nodes have a grid, or none has. It has no `forward`, since torch has no such distribution."""
 
     log_escape: Tensor
+    is_barred: Tensor | None = None
+    """(nodes, 1 + atoms, rows): the outcomes of the hurdle that a rule forbids, in a view for those rows."""
 
-    def __init__(self, shape: Shape, family: type[Factor], domains: Sequence[Domain]) -> None:
+    def __init__(self, shape: Shape, family: Callable[[Shape], Factor], domains: Sequence[Domain]) -> None:
         super().__init__(shape)
         self.base = family(replace(shape, levels=torch.zeros_like(shape.levels)))
         counts = torch.tensor([len(domain.point_masses) for domain in domains])
@@ -45,6 +47,19 @@ class Recorded(Factor):
     def domains(self) -> Domains:
         """In standardised units."""
         return Domains(*(getattr(self, name) for name in Domains._fields))
+
+    def domains_given(self, given: Given) -> Domains:
+        """With the bounds that hold in each row."""
+        return self.domains
+
+    def at(self, given: Given) -> "Recorded":
+        """A factor with fixed bounds, which on these rows is this one."""
+        return self
+
+    def _log_chances(self, scored: Given) -> Tensor:
+        assert self.hurdle is not None
+        chances = self.hurdle.log_probabilities(scored)
+        return chances if self.is_barred is None else chances.masked_fill(self.is_barred, -math.inf).log_softmax(1)
 
     def set_domains(self, domains: Domains) -> None:
         for own, new in zip(self.domains, domains, strict=True):
@@ -86,7 +101,7 @@ class Recorded(Factor):
         if self.hurdle is None:
             return score + offset
         atom_offset, atom, *scored = prepared[1:5]
-        chances = self.hurdle.log_probabilities(Given(*scored))
+        chances = self._log_chances(Given(*scored))
         elsewhere, at_atom = (
             chances[:, 0] + score + offset,
             chances.take_along_dim(atom[:, None], 1)[:, 0] + atom_offset,
@@ -117,7 +132,7 @@ class Recorded(Factor):
             cells = self._cell(ends, torch.ones_like(ends, dtype=torch.bool))
             ends = base.prepared_log_mass(*base.prepare_mass(cells, given))
         elif self.is_truncated:
-            scores = scores - base.prepared_log_mass(*base.prepare_mass(self._whole(value[:, :1]), given))
+            scores = scores - self._log_total(value[:, :1], given)
         if self.hurdle is None:
             return torch.cat([scores, ends], 1)
         chances = self.hurdle.log_probabilities(self.hurdle.scored(given))[:, :, 0]
@@ -144,8 +159,37 @@ class Recorded(Factor):
             value = self.domains.nearest(self.base.sample(given))
         if self.hurdle is None:
             return value
-        atom = self.hurdle.sample(given).long()
+        return self._or_atom(value, self._log_chances(self.hurdle.scored(given)))
+
+    def _or_atom(self, value: Tensor, log_chances: Tensor) -> Tensor:
+        atom = draw_category(log_chances)[:, 0]
         return torch.where(atom > 0, pad(self.domains.atoms, (1, 0)).gather(1, atom), value)
+
+    def sample_between(self, low: Tensor, high: Tensor, given: Given) -> tuple[Tensor, Tensor]:
+        """A draw given that it lies between these (nodes, rows) ends, and the log-probability that it does."""
+        whole = self.at(given)
+        own, half = whole.domains, whole.domains.step / 2
+        least, most = own.inward(low.maximum(own.low), high.minimum(own.high))
+        is_empty = least > most + half if self.has_grid else (least >= most) & (own.low < own.high)
+        least, most = least.where(~is_empty, own.low), most.where(~is_empty, own.high)
+        edges = {"low": least - half, "high": most + half}
+        if self.has_grid:  # the outermost cells take the tails
+            edges["low"] = edges["low"].masked_fill(least <= own.low + half, -math.inf)
+            edges["high"] = edges["high"].masked_fill(most >= own.high - half, math.inf)
+        part = whole.view(edges)
+        value = own.on_grid(part._truncated(normal(low), given)).clamp(least, most)
+        log_mass = part._log_total(low, given) - (0 if self.has_grid else whole._log_total(low, given))
+        log_mass = log_mass.where(own.low < own.high, 0).masked_fill(is_empty, -math.inf)
+        if self.hurdle is None:
+            return value, log_mass
+        is_held = own._replace(low=low, high=high).holds_atoms()
+        chances = whole._log_chances(self.hurdle.scored(given))
+        chances = chances + torch.cat([log_mass[:, None], is_held.to(low.dtype).log()], 1)
+        return self._or_atom(value, chances.clamp(min=-1e30).log_softmax(1)), chances.logsumexp(1)
+
+    def _log_total(self, like: Tensor, given: Given) -> Tensor:
+        """The family's probability of the bounds."""
+        return self.base.prepared_log_mass(*self.base.prepare_mass(self._whole(like), given))
 
     def from_noise(self, noise: Tensor, given: Given) -> Tensor:
         if self.has_grid or self.hurdle is not None:
@@ -165,7 +209,7 @@ class Recorded(Factor):
             below = ((at - top).exp() - (bottom - top).exp()) / -(bottom - top).expm1()
             below = torch.where(sign > 0, below, 1 - below)
         if self.hurdle is not None:
-            chances, atom = self.hurdle.log_probabilities(self.hurdle.scored(given)).exp(), domains.atom_at(value)
+            chances, atom = self._log_chances(self.hurdle.scored(given)).exp(), domains.atom_at(value)
             passed = (pad(domains.atoms, (1, 0))[:, :, None] < value[:, None]).to(chances)
             passed = passed.scatter(1, atom[:, None], 0.5)
             below = chances[:, 0] * below + (chances * passed)[:, 1:].sum(1)

@@ -10,6 +10,7 @@ from ..factors.gaussian import LinearGaussian
 from ..factors.layers import WIDE
 from ..information.gaussian import gaussian_information
 from ..information.ranks import rank
+from ..schema import Schema
 from ..search.ordered import earlier_parents, prim_order
 from ..structure import Structure
 from ..tensors import per_chunk
@@ -39,6 +40,7 @@ def autoregressive(spec: Spec, rows: Rows, search: Search | None) -> Spec:
     if size <= _NARROW:
         order = prim_order((search or Search(rows, spec)).problem.gains).tolist()
         order.sort(key=lambda node: not rows.schema.levels[node])
+        order = _after_ruling_parents(order, rows.schema)
         structure = Structure([order[: order.index(node)] for node in range(size)])
     else:
         columns = rows.sample(_SAMPLE_ROWS).values.T.to(rows.dtype)
@@ -47,8 +49,13 @@ def autoregressive(spec: Spec, rows: Rows, search: Search | None) -> Spec:
         )
         correlation = scores.nan_to_num_(0).corrcoef().nan_to_num_(0)
         ranking = prim_order(gaussian_information(correlation).fill_diagonal_(0))
+        if rows.schema.arrows:
+            ranking = np.array(_after_ruling_parents(ranking.tolist(), rows.schema))
         owners, least = torch.arange(size, device=rows.device), (2 + np.log(size)) / scores.shape[1]
         structure = earlier_parents(correlation, owners, ranking, _MOST_PARENTS, least)
+    if rows.schema.rules:
+        edges = (edge for edge in structure.edges if edge[1] not in rows.schema.determined)
+        structure = Structure.from_edges([*edges, *rows.schema.arrows], size)
     width = WIDE if size <= _NARROW else spec.width
     return replace(
         spec,
@@ -58,3 +65,11 @@ def autoregressive(spec: Spec, rows: Rows, search: Search | None) -> Spec:
         discrete_factor="neural",
         width=width,
     )
+
+
+def _after_ruling_parents(order: list[int], schema: Schema) -> list[int]:
+    """`order`, with each node put off until the parents that its rules need have come."""
+    ruled, place = Structure.from_edges(schema.arrows, len(schema)), np.argsort(order).tolist()
+    for node in ruled.order:
+        place[node] = max(place[each] for each in (node, *ruled.parents[node]))
+    return sorted(order, key=lambda node: (place[node], ruled.depths[node]))

@@ -1,5 +1,6 @@
 """The public ways from rows to a model: check the options, select a spec and its structure, then run EM."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,7 +16,8 @@ from ..factors.base import Factor
 from ..information.penalties import Penalty
 from ..models.density import TreeDensity, rebuild
 from ..randomness import seeded
-from ..schema import Discrete, DomainsArgument
+from ..rules import Rule
+from ..schema import Discrete, DomainsArgument, Schema
 from ..search.constraints import Constraints, complexity
 from ..structure import Structure, as_structure
 from ..tensors import own_precision, whole_number
@@ -49,6 +51,7 @@ def fit(
     device: torch.device | str | None = None,
     seed: int = 0,
     distributed: Any = False,
+    rules: Iterable[Rule] = (),
 ) -> TreeDensity:
     """Learn a structure, and fit its factors to minimise the cross-entropy of the rows.
 
@@ -83,6 +86,7 @@ def fit(
         device: Where to work and to put the model. By default, where `x` is.
         seed: The same seed gives the same model.
         distributed: `True`, or a process group, to fit the shards `x` of all its ranks together.
+        rules: Linear rules between columns of numbers, as `fit_table` makes them from text.
 
     Example:
         >>> x = torch.randn(500, 3).cumsum(1)
@@ -91,11 +95,31 @@ def fit(
     """
     spec = _checked(locals())
     processes = ProcessGroup.of(distributed, device)
-    model = fit_rows(spec, *read_rows(x, discrete, weights, context, validation, device, processes, domains))
+    rows, held_out = read_rows(x, discrete, weights, context, validation, device, processes, domains)
+    if rules := list(rules):
+        spec, rows, held_out = _under_rules(rules, spec, rows, held_out)
+    model = fit_rows(spec, rows, held_out)
     if processes.size > 1:
         state = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
         model = rebuild(*processes.first((model.description(), state)), spec.family).to(model.loc.device)
     return model
+
+
+def _under_rules(rules: list[Rule], spec: Spec, rows: Rows, held_out: Rows | None) -> tuple[Spec, Rows, Rows | None]:
+    """The rules' arrows follow any directions that the user gave, and are added to a given structure."""
+    size, limits = len(rows.schema), spec.constraints or Constraints()
+    earlier = [*limits.required, *itertools.pairwise(limits.order or ())]
+    if spec.structure is not None:
+        earlier = list(as_structure(spec.structure, size).edges)
+    schema = rows.schema.with_rules(rules, earlier)
+    if spec.structure is not None:
+        spec = replace(spec, structure=Structure.from_edges([*earlier, *schema.arrows], size))
+    return spec, *_with_schema(schema, rows, held_out)
+
+
+def _with_schema(schema: Schema, rows: Rows, held_out: Rows | None) -> tuple[Rows, Rows | None]:
+    rows = replace(rows, schema=schema).standing_for(rows.whole)
+    return rows, None if held_out is None else replace(held_out, schema=schema)
 
 
 def fit_rows(spec: Spec, rows: Rows, validation: Rows | None) -> TreeDensity:
@@ -222,6 +246,7 @@ def train(
     if (width := 0 if rows.context is None else rows.context.shape[1]) != model.context_size:
         raise ValueError(f"this model needs a context of {model.context_size} values for each row, and got {width}")
     rows = replace(rows, dtype=model.loc.dtype).standing_for(rows.whole)
+    rows, held_out = _with_schema(rows.schema.with_bounds(model.layout.schema.rules), rows, held_out)
     with _job(spec, rows, held_out) as (spec, rows, held_out):
         if held_out is None and not can_split(rows):
             raise ValueError("there are too few distinct rows to hold some out; pass validation=")

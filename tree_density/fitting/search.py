@@ -105,6 +105,7 @@ def _classes(rows: Rows) -> Tensor | None:
 
 def _given_context(rows: Rows, spec: Spec) -> Rows:
     """Each cell as its quantile given the context alone. Links that the context made vanish, and others remain."""
+    rows = replace(rows, schema=replace(rows.schema, rules=(), arrows=()))
     edgeless = replace(spec, structure=Structure([()] * len(rows.schema)), components=1, discrete_factor="table")
     view = maximise(edgeless.on_available_cases, draw_marginally(rows, rows)).factorisation()
     sample = rows.sample(max(5000, min(200_000, 50_000_000 // len(view))))

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..data.copies import distinct
 from ..data.rows import Rows
 from ..factors.gaussian import LinearGaussian
+from ..search.constraints import chosen_part
 from .autoregressive import autoregressive, may_be_autoregressive
 from .continuous_mixture import FEATURES
 from .em import Estimate, converge, drawn_rounds, em, started
@@ -83,7 +84,7 @@ class Judge:
                 return
             yield (scored := self.ranked(estimate))
             earlier = scored.estimate
-            if earlier.fitted.structure.max_parents < limit:
+            if chosen_part(earlier.fitted.structure, self.rows.schema).max_parents < limit:
                 return
 
     def mixtures(self, spec: Spec, single: _Scored) -> Iterator[_Scored]:
@@ -133,7 +134,8 @@ def select(spec: Spec, rows: Rows, validation: Rows | None) -> Estimate:
         single = judge.best(judge.networks(single_spec), -2 if is_flexible else 0)
     else:
         single = judge.ranked(initialise(single_spec, judge.rows))
-    limit = max(1, single.estimate.fitted.structure.max_parents) if chooses_parents else spec.max_parents
+    chosen = chosen_part(single.estimate.fitted.structure, rows.schema)
+    limit = max(1, chosen.max_parents) if chooses_parents else spec.max_parents
     if spec.components not in (1, "auto"):
         return initialise(replace(spec, max_parents=limit), rows)
 

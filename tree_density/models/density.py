@@ -7,14 +7,18 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from .. import io
 from ..distributions.tree import TreeDistribution
 from ..domain import Domain
 from ..evaluation.factorisation import Factorisation
 from ..factors.base import Factor
+from ..factors.bounded import Limits
+from ..factors.periodic import Periodic
 from ..factors.recorded import Recorded
 from ..randomness import seeded
+from ..rules import Rule
 from ..schema import Discrete, DomainsArgument, Schema
 from ..structure import Structure, as_structure
 from ..tensors import as_tensor, whole_number
@@ -90,6 +94,7 @@ class TreeDensity(nn.Module):
         for array in schema.array, *self.layout.groups, *self.layout.parents:
             digest.update(array.astype("<i8").tobytes())
         digest.update(repr(schema.domains).encode() * bool(schema.domains))
+        digest.update(repr(schema.rules).encode() * bool(schema.rules))
         self.register_buffer("fingerprint", torch.tensor(list(digest.digest()), dtype=torch.uint8))
         self._register_load_state_dict_pre_hook(TreeDensity._check_fingerprint, with_module=True)
 
@@ -116,6 +121,10 @@ class TreeDensity(nn.Module):
             if isinstance(term.factor, Recorded):
                 domains = self.layout.schema.domains_of(nodes.tolist(), loc.device)
                 term.factor.set_domains(domains.standardised(self.loc[term.nodes], self.scale[term.nodes]))
+                family = torch.cat([term.parents[:, : term.slots], term.nodes[:, None]], 1)
+                for module in term.factor.modules():
+                    if isinstance(module, Limits | Periodic):
+                        module.set_units(pad(self.loc, (0, 1))[family], pad(self.scale, (0, 1), value=1.0)[family])
 
     @property
     def context_size(self) -> int:
@@ -147,7 +156,7 @@ class TreeDensity(nn.Module):
         return distribution
 
     def __repr__(self) -> str:
-        factors = sorted({type(getattr(group.factor, "base", group.factor)).__name__ for group in self.groups})
+        factors = sorted({_name(group.factor) for group in self.groups})
         context = f", context_size={self.context_size}" if self.context_size else ""
         mixture = f", components={self.components}" if self.components > 1 else ""
         return f"TreeDensity({self.structure}, factors: {', '.join(factors)}{context}{mixture})"
@@ -173,6 +182,7 @@ class TreeDensity(nn.Module):
             "components": self.components,
             "discrete_factor": self.discrete_factor,
             "domains": [[node, asdict(domain)] for node, domain in self.domains.items()],
+            "rules": [asdict(rule) for rule in self.layout.schema.rules],
             "width": self.width,
             "groups": [nodes.tolist() for nodes in self.layout.groups],
             "history": self.history,
@@ -183,13 +193,20 @@ class TreeDensity(nn.Module):
         io.write(path, self.description(), self.state_dict())
 
 
+def _name(factor: Any) -> str:
+    """Of the family that a factor is, or wraps."""
+    is_wrapper = isinstance(factor, Recorded | Periodic) and not factor.has_closed_form
+    return _name(factor.base) if is_wrapper else type(factor).__name__
+
+
 def arguments(description: dict[str, Any], factor: type[Factor] | None) -> dict[str, Any]:
     """Those of the `TreeDensity` with this description. `factor` is the class of a user's own factors."""
+    domains = {node: Domain(**fields) for node, fields in description["domains"]}
+    schema = Schema(tuple(description["levels"])).with_domains(domains)
     return {
         "structure": Structure(description["parents"], description["names"]),
         "factor": factor or description["factor"],
-        "discrete": {node: count for node, count in enumerate(description["levels"]) if count},
-        "domains": {node: Domain(**fields) for node, fields in description["domains"]},
+        "discrete": schema.with_bounds(Rule(**fields) for fields in description.get("rules", ())),
         **{key: description[key] for key in ("context_size", "components", "discrete_factor", "width")},
     }
 

@@ -1,6 +1,8 @@
 """Dealing the nodes of a structure into factors of like kind and size."""
 
 import itertools
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,10 +12,12 @@ from ..domain import Domain
 from ..evaluation.factorisation import Term
 from ..evaluation.layout import Layout
 from ..factors.base import Factor, Shape
+from ..factors.bounded import Bounded, Determined, Limits
 from ..factors.flow import Flow
 from ..factors.gaussian import LinearGaussian
 from ..factors.logistic import Logistic
 from ..factors.neural import NeuralGaussian
+from ..factors.periodic import Periodic
 from ..factors.recorded import Recorded
 from ..factors.softmax import Softmax
 from ..factors.table import Table
@@ -83,6 +87,10 @@ def deal(
     kind = np.where(is_table, 0, np.where(levels > 0, np.where(is_discrete & is_logistic, 3, 1), 2))
     key = (kind * 100 + buckets[0]) * 100 + buckets[1]
     key[schema.recorded] += 10**5 * np.array([_kind(domain) for domain in schema.domains if domain], np.int64)
+    key[list({rule.node for rule in schema.rules})] += 10**7
+    key[list(schema.determined)] += 10**7
+    for node in schema.periodic:
+        key[node] += 10**8 * len(schema.domains[node].cycle.shares)  # type: ignore[union-attr]
     order = np.lexsort((structure.depths, key))
     groups = np.split(order, np.flatnonzero(np.diff(key[order])) + 1)
 
@@ -102,12 +110,32 @@ def deal(
             width=width,
         )
         tables.append(np.hstack([continuous, discrete]))
-        domains = [domain for node in nodes.tolist() if schema.domains and (domain := schema.domains[node])]
-        factor = (
-            Recorded(shape, family, domains) if domains else (Table, Softmax, family, Logistic)[kind[nodes[0]]](shape)
-        )
+        if schema.domains and schema.domains[nodes[0]]:
+            factor: Factor = _recorded(shape, family, schema, nodes.tolist(), continuous.tolist())
+        else:
+            factor = (Table, Softmax, family, Logistic)[kind[nodes[0]]](shape)
         modules.append(Group(factor, nodes, tables[-1], continuous.shape[1], components > 1))
     return Layout(structure, schema, context_size, groups, tables, components), modules
+
+
+def _recorded(
+    shape: Shape, family: Callable[[Shape], Factor], schema: Schema, nodes: list[int], parents: list[list[int]]
+) -> Recorded:
+    """The factor of nodes that have domains. `parents` are their continuous ones, padded."""
+    domains = [schema.domains[node] or Domain() for node in nodes]
+    if nodes[0] in schema.periodic:
+        cycles = [domain and domain.cycle for domain in (*schema.domains, None)]
+        families = ((*slots, node) for node, slots in zip(nodes, parents, strict=True))
+        family = partial(Periodic, family=family, cycles=[[cycles[node] for node in each] for each in families])
+    if not any(rule.node == nodes[0] for rule in schema.rules):
+        return Recorded(shape, family, domains)
+    rules = [[rule for rule in schema.rules if rule.node == node] for node in nodes]
+    for own, slots in zip(rules, parents, strict=True):
+        if lacking := [arrow for rule in own for arrow in rule.arrows if arrow[0] not in slots]:
+            raise ValueError(f"the structure lacks the arrow {lacking[0]}, which a rule needs")
+    if nodes[0] in schema.determined:
+        return Determined(shape, domains, Limits(rules, parents))
+    return Bounded(shape, family, domains, Limits(rules, parents))
 
 
 def _kind(domain: Domain) -> int:

@@ -28,6 +28,7 @@ class Search:
         self.deadline = deadline
         self.scores, self.schema, self.constraints = scores, schema, constraints
         self.size, self.required = len(start), set(constraints.required)
+        self.uncounted = np.bincount([child for _, child in schema.arrows], minlength=self.size).tolist()
         self.permitted = np.pad(constraints.permitted(self.size), (0, 1))  # the last stands for no candidate
         self.spent = complexity(start, schema) if constraints.max_complexity is not None else 0
         self._move_to(start.parents)
@@ -64,6 +65,9 @@ class Search:
         # Until they are found again, the descendants are too many, which is safe.
         self.parents[child] = _without(self.parents[child], parent)
 
+    def _has_room(self, node: int, max_parents: int) -> bool:
+        return len(self.parents[node]) - self.uncounted[node] < max_parents
+
     def try_add(self, parent: int, child: int) -> bool:
         parents, limits = self.parents[child], self.constraints
         if parent in parents or not self.permitted[child, parent] or self._reaches(child, parent):
@@ -83,16 +87,16 @@ class Search:
 
     def add_all(self, arrows: Iterable[Edge], max_parents: int) -> None:
         for parent, child in arrows:
-            if len(self.parents[child]) < max_parents:
+            if self._has_room(child, max_parents):
                 self.try_add(parent, child)
 
     def open_gains(self, nodes: np.ndarray, max_parents: int) -> np.ndarray:
         """(nodes, slots): the gain of each candidate arrow, and -inf if it plainly cannot be added."""
         candidates = self.scores.candidates[nodes]
         families = [(node, self.parents[node]) for node in nodes.tolist()]
-        has_room = np.array([len(parents) < max_parents for _, parents in families], dtype=bool)
+        has_room = np.array([self._has_room(node, max_parents) for node, _ in families], dtype=bool)
         gains = np.full(candidates.shape, -np.inf)
-        gains[has_room] = self.scores.gains([family for family in families if len(family[1]) < max_parents])
+        gains[has_room] = self.scores.gains([family for family in families if self._has_room(family[0], max_parents)])
         is_open = self.permitted[nodes[:, None], candidates] & ~self._reaches(nodes[:, None], candidates)
         return np.where(is_open, gains, -np.inf)
 
@@ -132,7 +136,7 @@ class Search:
         if not arrows:
             return False
         parents, children = np.array(arrows).T
-        nodes = [node for node, parents in enumerate(self.parents) if len(parents) < max_parents]
+        nodes = [node for node in range(self.size) if self._has_room(node, max_parents)]
         gains = np.full(self.scores.candidates.shape, -np.inf)
         gains[nodes] = self.scores.gains([(node, self.parents[node]) for node in nodes])
         is_slot = (self.scores.candidates[parents] == children[:, None]) & self.permitted[parents, children, None]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -58,6 +58,14 @@ class Constraints:
         """Whether each arrow can be judged without looking at the others."""
         return self.allow is None and self.max_complexity is None
 
+    def under_rules(self, schema: Schema) -> "Constraints":
+        """With the arrows that the schema's rules need, and no others into a variable that they determine."""
+        if not schema.rules:
+            return self
+        required = {*self.required, *schema.arrows}
+        useless = {(parent, child) for child in schema.determined for parent in range(len(schema))} - required
+        return replace(self, required=(*self.required, *schema.arrows), forbidden=(*self.forbidden, *sorted(useless)))
+
     def smallest(self, schema: Schema, max_parents: int) -> Structure:
         """The structure of the required arrows, once they are known to suit the data and the other limits."""
         size = len(schema)
@@ -67,7 +75,7 @@ class Constraints:
         if self.order is not None and sorted(self.order) != list(range(size)):
             raise ValueError(f"order must list each of the variables 0..{size - 1} once, not {self.order}")
         structure = Structure.from_edges(self.required, size)
-        for child, parents in enumerate(structure.parents):
+        for child, parents in enumerate(chosen_part(structure, schema).parents):
             if len(parents) > max_parents:
                 raise ValueError(f"node {child} has {len(parents)} required parents, but max_parents is {max_parents}")
         if self.max_complexity is not None and (least := complexity(structure, schema)) > self.max_complexity:
@@ -92,6 +100,11 @@ class Constraints:
         parents, children = np.array(self.forbidden, dtype=np.int64).reshape(-1, 2).T
         mask[children, parents] = False
         return mask
+
+
+def chosen_part(structure: Structure, schema: Schema) -> Structure:
+    """The arrows that count against `max_parents`: all but those of the rules."""
+    return Structure.from_edges({*structure.edges} - {*schema.arrows}, len(structure)) if schema.arrows else structure
 
 
 def complexity(structure: Structure, schema: Schema) -> int:

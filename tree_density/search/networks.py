@@ -43,8 +43,8 @@ class Problem:
         support: Tensor | float | None = None,
     ) -> None:
         self.schema, self.gains, self.make_scorer, self.charge = schema, gains, make_scorer, charge
-        self.is_free = constraints is None or constraints == Constraints()
-        self.constraints, self.reversal_gains, self.support = constraints or Constraints(), reversal_gains, support
+        self.constraints = (constraints or Constraints()).under_rules(schema)
+        self.is_free, self.reversal_gains, self.support = self.constraints == Constraints(), reversal_gains, support
 
     def solve(
         self, max_parents: int, seed: int, start: Structure | None = None, deadline: float = math.inf
@@ -59,7 +59,7 @@ class Problem:
         smallest = constraints.smallest(self.schema, max_parents)
         if max_parents == 0 or len(self.schema) == 1:
             return smallest
-        if max_parents == 1 and constraints.is_local:
+        if max_parents == 1 and constraints.is_local and not self.schema.arrows:
             return self.tree
         if self.is_free and time.monotonic() > deadline:
             return self.tree if start is None else start

@@ -42,7 +42,10 @@ class Units:
         step, origin = domain.step, None
         if step is not None:
             step, origin = step / self.unit, self.to_core(on_grid(np.array(self.centre), domain))
-        return replace(domain, low=low, high=high, step=step, origin=origin, atoms=map(self.to_core, domain.atoms))
+        if cycle := domain.cycle:
+            cycle = cycle._replace(start=self.to_core(cycle.start), period=cycle.period / self.unit)
+        atoms = map(self.to_core, domain.atoms)
+        return replace(domain, low=low, high=high, step=step, origin=origin, atoms=atoms, cycle=cycle)
 
 
 def decimals(domain: Domain) -> int | None:
