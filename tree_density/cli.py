@@ -173,6 +173,8 @@ def main() -> None:
 @click.option("--categorical", multiple=True, metavar="NAME", help="Treat this column as categories.")
 @click.option("--numeric", multiple=True, metavar="NAME", help="Treat this column as numbers.")
 @click.option("--ignore", multiple=True, metavar="NAME", help="Leave this column out.")
+@click.option("--rule", "rules", multiple=True, metavar="TEXT", help='What every row obeys, such as "taken <= seats".')
+@click.option("--find-rules/--no-find-rules", default=None, help="By default, orders and sums in the data are kept.")
 @click.option("--min-count", type=click.IntRange(1), help="Pool the text levels seen fewer times than this.")
 @click.option("--weights", metavar="NAME", help="The column of row weights.")
 @click.option("--validation", type=_FILE, help="Rows for early stopping and for auto.")

@@ -81,6 +81,11 @@ def as_bounds(
         own, ends = [rule.about(node) for rule in named[node]], _ends(node, domains[node])
         if identities := [rule for rule in own if rule.is_identity]:
             pivot = max(identities, key=lambda rule: rule.fits(node, domains))
+            if not pivot.fits(node, domains):
+                raise ValueError(
+                    "an identity needs a column that can take every value that the others add up to, and that no "
+                    "arrow puts before them; give one a finer step in domains"
+                )
             implied, own = [rule.without(node, pivot) for rule in own + ends if rule is not pivot], [pivot]
         else:
             pairs = itertools.combinations(own + ends, 2)

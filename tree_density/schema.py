@@ -79,7 +79,9 @@ class Schema:
     @cached_property
     def is_smooth(self) -> bool:
         """Whether every variable is continuous, within fixed bounds if it has any."""
-        return not (len(self.discrete) or self.rules) and all(domain is None or domain.is_continuous for domain in self.domains)
+        return not (len(self.discrete) or self.rules) and all(
+            domain is None or domain.is_continuous for domain in self.domains
+        )
 
     def domains_of(self, variables: Iterable[int], device: torch.device | str) -> Domains:
         return Domains.of([(self.domains and self.domains[variable]) or Domain() for variable in variables], device)

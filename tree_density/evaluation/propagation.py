@@ -10,6 +10,7 @@ from torch import Tensor
 from ..domain import Domains
 from ..rules import Rule
 
+_ROUNDING = 1e-15
 _NARROWINGS = 3  # each carries a bound one step along a chain of orders
 
 
@@ -70,21 +71,30 @@ class Propagation:
         low, high, _ = self._solved(*ranges(cells))
         return values.index_copy(0, self.nodes, low.where(low == high, cells).to(values.dtype))
 
+    def nearest(self, values: Tensor, targets: Tensor, order: Sequence[int]) -> Tensor:
+        """`targets`, with each variable of `order` in turn moved to the nearest value that is left to it."""
+        (low, high), places, targets = ranges(values), self.nodes.tolist(), targets.clone()
+        for node in order:
+            low, high, _ = self.tightened(low, high)
+            point = self.domains.select(self.nodes.new_tensor([places.index(node)])).on_grid(targets[None, node])
+            targets[node] = low[node] = high[node] = point[0].clamp(low[node], high[node])
+        return targets
+
     def is_broken(self, values: Tensor) -> Tensor:
         """(rows,): whether no values of the NaN cells can satisfy the rules."""
-        low, high = ranges(values[self.nodes].double())
-        if values[self.nodes].isnan().any():
-            low, high, _ = self._solved(low, high)
-            low, high = self._narrowed(low, high)
-        else:
-            return self._is_short(low, high)
-        return self._is_short(low, high) | (low > high + self.domains.rounding(low)).any(0)
+        cells = values[self.nodes].double()
+        if not cells.isnan().any():
+            return self._is_short(cells, cells)
+        low, high = self._narrowed(*self._solved(*ranges(cells))[:2])
+        is_outside = cells.isnan() & (low == high) & ~self.domains.spans(low)
+        return self._is_short(low, high) | (is_outside | (low > high + self.domains.rounding(low) / 2)).any(0)
 
     def _is_short(self, low: Tensor, high: Tensor) -> Tensor:
         terms, domains = self._largest(low, high), self.domains
         size = low.nan_to_num(0, 0, 0)
         # Sums may have been stored in float32, while rounding never reverses an order.
-        slack = torch.where(self.is_identity, domains.rounding(size)[self.places], 1e-13 * size.abs()[self.places])
+        exact = _ROUNDING * (size.abs() + domains.zero.abs())
+        slack = torch.where(self.is_identity, 2 * domains.rounding(size)[self.places], exact[self.places])
         slack = slack.where(domains.step[self.places] == 0, 1e-3 * domains.step[self.places])
         return ((terms + slack * self.weights.abs()).sum(1) + self.constants[:, 0] < 0).any(0)
 

@@ -50,7 +50,9 @@ class Limits(nn.Module):
 class Bounded(Recorded):
     """A `Recorded` factor whose ends move with its parents. An atom beyond them has no probability."""
 
-    def __init__(self, shape: Shape, family: Callable[[Shape], Factor], domains: Sequence[Domain], limits: Limits) -> None:
+    def __init__(
+        self, shape: Shape, family: Callable[[Shape], Factor], domains: Sequence[Domain], limits: Limits
+    ) -> None:
         super().__init__(shape, family, domains)
         self.limits, self.is_truncated = limits, not self.has_grid
 

@@ -103,7 +103,7 @@ class Periodic(Factor):
 
     def start(self, batch: Batch) -> None:
         """A time that follows another closely inherits its pattern, and fits better with only its closed slots."""
-        uneven, even = self.pace.clone(), _normalised((self.pace > 2 * ESCAPE).to(self.pace.dtype))
+        uneven, even = _normalised(self.pace), _normalised((self.pace > 2 * ESCAPE).to(self.pace.dtype))
         totals = [self._started(batch, pace) for pace in (even, uneven)]
         self._started(batch, uneven.where((totals[1] >= totals[0])[:, None], even))
 

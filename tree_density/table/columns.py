@@ -140,7 +140,8 @@ class Number(Column):
     date_format: str | None = None
     """These say how the column was written, if it came as text."""
     calendar: Literal["digits", "local"] | None = None
-    """Whether it holds dates written as 20240131, or days that are counted on the clocks of its time zone."""
+    """Whether it holds dates written as 20240131, or times that are counted on the clocks of its time zone."""
+    is_ruled: bool = False
 
     @property
     def is_time(self) -> bool:
@@ -167,7 +168,14 @@ class Number(Column):
             phrases.append(f"in steps of {datetime.timedelta(seconds=self.domain.step)}".removesuffix(", 0:00:00"))
         if count := len(self.domain.point_masses):
             phrases.append(f"with {count} point masses" if count > 1 else "with a point mass")
+        if self.domain.is_periodic:
+            phrases.append("with a weekly pattern")
         return ", ".join(filter(None, phrases)) or "any time"
+
+    def shown(self, value: float) -> str:
+        """One of the core's values, for a message."""
+        number = float(self.units.from_core(np.array(value)))
+        return self._written(number) if self.is_time else f"{number:.12g}"
 
     def _written(self, value: float) -> str:
         if self.calendar == "digits":
@@ -178,7 +186,9 @@ class Number(Column):
 
     @property
     def needs_float64(self) -> bool:
-        """Whether float32 cannot resolve its grid."""
+        """Whether float32 cannot resolve its grid, or must not round a rule or a cycle."""
+        if self.is_ruled or self.domain.cycle:
+            return True
         if self.extremes is None or self.domain.step is None:
             return self.extremes is None
         return max(abs(end - self.units.centre) for end in self.extremes) > _STEPS_IN_FLOAT32 * self.domain.step

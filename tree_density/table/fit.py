@@ -5,6 +5,7 @@ import tempfile
 import warnings
 from collections.abc import Hashable, Iterable, Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +17,21 @@ from ..fitting.fit import fit
 from ..information.pairs import mutual_information
 from ..search.constraints import Constraints
 from ..tensors import whole_number
+from .clocks import with_patterns
 from .codec import Codec
-from .columns import as_floats
+from .columns import Column, Number, as_floats
 from .frames import Frame, is_text
 from .kinds import Inference, listed
 from .missingness import Missingness
 from .model import TableModel, TableNote
 from .reading import Reading
+from .rule_search import search_rules
+from .rules import Rules, Stated, declared, named
 from .streaming import encoded_on_disk, is_large, sampled
 from .text import Text
 
 _INFORMATION_ROWS = 5000
+_GRAPH_OPTIONS = "structure", "constraints"
 
 
 def fit_table(
@@ -36,6 +41,8 @@ def fit_table(
     numeric: Iterable[Hashable] = (),
     ignore: Iterable[Hashable] = (),
     domains: Domain | Mapping[Any, Domain] | None = None,
+    rules: Iterable[str] = (),
+    find_rules: bool = True,
     min_count: int = 1,
     reading: Reading | None = None,
     stream: bool | None = None,
@@ -49,6 +56,9 @@ def fit_table(
         numeric: Columns to treat as numbers, even if they look like IDs or take few values.
         ignore: Columns to leave out.
         domains: In place of those inferred: a mapping from columns to domains, or one for every column of numbers.
+        rules: Linear orders and identities that every row obeys, such as `"taken <= seats"`.
+        find_rules: Whether to add the orders of two columns and the sums of three that the rows show. None are
+            sought if the options set the graph: `structure`, `constraints` or `max_parents=0`.
         min_count: Text levels seen fewer times than this are pooled as "(other)", and the model never holds them.
         reading: What the reader cannot tell of a file.
         stream: Whether to read a file in parts, and keep its rows on disk. By default, if it is large.
@@ -69,7 +79,12 @@ def fit_table(
 
     if isinstance(weight_name, str) and weight_name in frame.names:
         ignore.append(weight_name)
+    stated = declared(rules, frame.names)
     found = Inference(frame, reading, categorical, numeric, ignore, domains, min_count, bool(is_streamed))
+    is_graph_set = options.get("max_parents") == 0 or any(options.get(key) is not None for key in _GRAPH_OPTIONS)
+    if find_rules and not is_graph_set:
+        stated += _found_rules(found)
+    found = _with_ruled_numbers(found, stated)
     for note in found.notes:
         warnings.warn(note, TableNote, stacklevel=2)
     values = None
@@ -82,19 +97,56 @@ def fit_table(
         resident = codec.encode(codec.checked(found.arrays)).values
         if values is None:
             note_weights(frame)
+        ruling = Rules(stated, found.columns)
+        ruling.check(resident if values is None else values, "row {row}")
+        ruling = ruling.confirmed(resident if values is None else values)
         if weights:
             options["weights"] = np.concatenate(weights)
         if options.get("validation") is not None:
             held_out = codec.typed(Frame.of(options["validation"], reading), reading)
-            options["validation"] = codec.encode(codec.checked(held_out)).values
-        options |= {"discrete": codec.discrete, "domains": codec.domains}
-        density = fit(resident if values is None else values, **_with_places(options, codec))
+            options["validation"] = ruling.solved(codec.encode(codec.checked(held_out)).values)
+            ruling.check(options["validation"], "row {row} of validation")
+        options |= {"discrete": codec.discrete, "domains": codec.domains, "rules": ruling.in_core_units()}
+        density = fit(ruling.solved(resident) if values is None else values, **_with_places(options, codec))
         missingness = Missingness.fit(resident if values is None else values, codec, options.get("weights"))
     information = _information(resident, codec, None if is_streamed else options.get("weights"))
     # How a file is laid out belongs to that file. How its cells are spelled belongs to the data.
     spelling = Reading(date_format=reading.date_format, missing=reading.missing)
     rows = len(resident if values is None else values)
-    return TableModel(density, codec, frame.backend, rows, spelling, found.set_aside, information, missingness)
+    return TableModel(
+        density, codec, frame.backend, rows, spelling, found.set_aside, information, missingness, ruling.stated
+    )
+
+
+def _found_rules(found: Inference) -> list[Stated]:
+    """None is about a column that the user made a category."""
+    places = [place for place, column in enumerate(found.columns) if column.name not in found.categorical]
+    texts = search_rules([found.columns[place] for place in places], [found.arrays[place] for place in places])
+    return [Stated(text, is_found=True) for text in texts]
+
+
+def _with_ruled_numbers(found: Inference, stated: list[Stated]) -> Inference:
+    """Columns that rules name become numbers, though they take few values or look like IDs. Dates get their cycles."""
+    names = named(stated) - {str(name) for name in (*found.categorical, *found.ignore)}
+    names -= {str(column.name) for column in found.columns if isinstance(column, Number)}
+    wanted = [name for name in found.frame.names if str(name) in names]
+    if wanted:
+        numeric = [*found.numeric, *wanted]
+        found = replace(found, numeric=numeric, columns=[], arrays=[], set_aside={}, notes=[])
+    ruling = Rules(stated, found.columns)
+    for place in ruling.members():
+        ruling.numbers[place].is_ruled = True
+
+    def keeps_rules(columns: list[Column]) -> bool:
+        """When clocks change, a sum of elapsed time fails on them, and an order may."""
+        if any(columns[place] is not found.columns[place] for place in ruling.members(identities_only=True)):
+            return False
+        if all(rule.is_found for rule in stated):
+            return True
+        return not Rules(stated, columns).breaks_declared(Codec(columns).encode(found.arrays).values).any()
+
+    found.columns = with_patterns(found.columns, found.arrays, found.frame, keeps_rules)
+    return found
 
 
 def _names(names: Any) -> list[Hashable]:

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -29,6 +30,7 @@ from .frames import Frame
 from .kinds import listed
 from .missingness import Missingness
 from .reading import Reading
+from .rules import Rules, Stated
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -59,6 +61,7 @@ class TableModel:
     information: torch.Tensor
     missingness: Missingness | None = None
     """Which cells are missing, given the values. A file from an earlier version does not say."""
+    stated_rules: list[Stated] = field(default_factory=list)
     tolerance: float = 0.02
     """What a Monte Carlo answer aims for, where no exact one exists. See `TreeDistribution.with_tolerance`."""
     error: float = field(default=0.0, init=False)
@@ -76,6 +79,20 @@ class TableModel:
     def domains(self) -> dict[Hashable, Domain]:
         """Of each number, in its own units, and of each date or time, in seconds."""
         return {column.name: column.domain for column in self.codec.numbers.values()}
+
+    @property
+    def rules(self) -> list[str]:
+        """Those that were declared, and then those that were found."""
+        return [rule.text for rule in self.stated_rules]
+
+    @cached_property
+    def _ruling(self) -> Rules:
+        return Rules(self.stated_rules, self.codec.columns)
+
+    def _evidence(self, given: Any, with_missing: bool = False) -> tuple[torch.Tensor, dict[int, pa.Array]]:
+        evidence, cells = self.codec.evidence(given, self.reading, with_missing)
+        self._ruling.check(evidence[None], "given")
+        return evidence, cells
 
     @property
     def edges(self) -> list[tuple[Hashable, Hashable]]:
@@ -116,6 +133,7 @@ class TableModel:
             scores = log_jacobians
             for rows in (~has_missing, has_missing) if has_missing.any() else (slice(None),):
                 scores[rows] += f.log_prob(values[rows]).cpu().numpy()
+        scores[self._ruling.breaks_declared(values)] = -math.inf
         return scores + unknown * math.log(0.01 / self.rows)
 
     def sample(
@@ -130,7 +148,7 @@ class TableModel:
 
         With `with_missing`, cells are missing as the data's are, and a cell may be given as None.
         """
-        count, (evidence, cells) = whole_number(n, "n"), self.codec.evidence(given, self.reading, with_missing)
+        count, (evidence, cells) = whole_number(n, "n"), self._evidence(given, with_missing)
         is_given_missing = {place: bool(cell.null_count) for place, cell in cells.items()}
         cells = {place: cell for place, cell in cells.items() if not cell.null_count}
         with self._asking(seed, _DRAWS_FOR_ONE_ROW) as f:
@@ -186,6 +204,7 @@ class TableModel:
             cells = [*map(exactly_typed, cells, arrays, self.codec.columns)]
             converted = dict(zip(names, cells, strict=True))
         values = self.codec.encode(arrays).values[torch.from_numpy(rows)]
+        self._ruling.check(values, "row {row}", np.flatnonzero(rows))
         for fills in self._fills(values, missing[:, rows], draws, seed):
             filled = {
                 names[place]: with_fills(cells[place], missing[place], column_fills, self.codec.columns[place])
@@ -201,7 +220,7 @@ class TableModel:
         with self._asking(seed) as f:
             query = f.condition(values).query.on_coarse_grids()
             if draws is None:
-                tables = query.best_values()[0][None]
+                tables = self._ruling.rounded(values, query.best_values()[0], self.density.structure.order)[None]
             else:
                 tables = query.sample(whole_number(draws, "draws", least=1))
         columns = [(place, column) for place, column in enumerate(self.codec.columns) if missing[place].any()]
@@ -212,7 +231,7 @@ class TableModel:
 
     def query(self, column: Hashable, given: Mapping[Hashable, Any] | None = None) -> dict[Any, Any]:
         """A category's probability of each level, or a number's `mean`, `std` and `quantiles`."""
-        place, (evidence, cells) = self.codec.place(column), self.codec.evidence(given, self.reading)
+        place, (evidence, cells) = self.codec.place(column), self._evidence(given)
         coded = self.codec.columns[place]
         with self._asking(0, _DRAWS_FOR_ONE_ROW) as f:
             marginal: Any = f.condition(evidence).marginal(place)
@@ -262,6 +281,7 @@ class TableModel:
             "rows": self.rows,
             "reading": asdict(self.reading),
             "set_aside": [[str(name), reason] for name, reason in self.set_aside.items()],
+            "rules": self.stated_rules,
             "missingness": self.missingness and list(self.missingness.trees.items()),
         }
         tensors = {**self.density.state_dict(), "table.information": self.information}
@@ -279,10 +299,11 @@ class TableModel:
             dict(table["set_aside"]),
             information,
             None if table.get("missingness") is None else Missingness(dict(table["missingness"])),
+            [Stated(*rule) for rule in table.get("rules", ())],
         )
 
     def _summary(self) -> showing.Summary:
-        return showing.Summary(self.codec, self.density, self.information, self.set_aside, self.rows)
+        return showing.Summary(self.codec, self.density, self.information, self.set_aside, self.rows, self.stated_rules)
 
     def __repr__(self) -> str:
         return self._summary().text()

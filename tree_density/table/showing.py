@@ -1,7 +1,7 @@
 """How a `TableModel` shows itself: as text, as HTML, and as arrays to draw."""
 
 import html
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -10,15 +10,22 @@ from torch import Tensor
 from ..models.density import TreeDensity
 from .codec import Codec
 from .columns import Category, Number
+from .rules import Stated
 
 _YEAR = 365.2425 * 86_400
 
 
 class Summary:
-    """A line for each column."""
+    """A line for each column, and one for each rule."""
 
     def __init__(
-        self, codec: Codec, density: TreeDensity, information: Tensor, set_aside: dict[Hashable, str], rows: int
+        self,
+        codec: Codec,
+        density: TreeDensity,
+        information: Tensor,
+        set_aside: dict[Hashable, str],
+        rows: int,
+        rules: Sequence[Stated],
     ):
         edges, mixture = len(density.structure.edges), f", {density.components} components" * (density.components > 1)
         self.title = f"TableModel of {rows:,} rows: {len(codec.names)} columns, {edges} edges{mixture}"
@@ -30,6 +37,7 @@ class Summary:
             seen = column.seen if isinstance(column, Number) else ""
             self.lines.append((str(column.name), column.kind, ", ".join(shown), seen, column.allowed))
         self.lines += [(str(name), "set aside", "", "", reason) for name, reason in set_aside.items()]
+        self.lines += [("", "found rule" if rule.is_found else "rule", "", "", rule.text) for rule in rules]
 
     def text(self) -> str:
         lines = [[cell if cell.isprintable() else repr(cell) for cell in line] for line in self.lines]
