@@ -4,7 +4,7 @@ The clock is :math:`u = W(x)`, whose slope is the `Cycle`'s share of each slot, 
 Parents that are times are read on the same clock, so that a wait of two working days stays a constant.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -22,7 +22,9 @@ class Periodic(Factor):
     frames: Tensor
     """(nodes, parents + 1, 2): where the node's cycle starts in each variable's units, and its length, or else 0."""
 
-    def __init__(self, shape: Shape, family: type[Factor], cycles: Sequence[Sequence[Cycle | None]]) -> None:
+    def __init__(
+        self, shape: Shape, family: Callable[[Shape], Factor], cycles: Sequence[Sequence[Cycle | None]]
+    ) -> None:
         super().__init__(shape)
         self.base = family(shape)
         self.cost, self.mass_parts, self.cycles = self.base.cost + 8, self.base.mass_parts, cycles

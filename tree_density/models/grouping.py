@@ -124,7 +124,7 @@ def _recorded(
     """The factor of nodes that have domains. `parents` are their continuous ones, padded."""
     domains = [schema.domains[node] or Domain() for node in nodes]
     if nodes[0] in schema.periodic:
-        cycles = [domain and domain.cycle for domain in (*schema.domains, None)]
+        cycles = [domain.cycle if domain else None for domain in (*schema.domains, None)]
         families = ((*slots, node) for node, slots in zip(nodes, parents, strict=True))
         family = partial(Periodic, family=family, cycles=[[cycles[node] for node in each] for each in families])
     if not any(rule.node == nodes[0] for rule in schema.rules):

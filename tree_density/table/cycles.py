@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from scipy.special import gammaln
@@ -88,7 +89,7 @@ def _expected(counts: np.ndarray, exposure: np.ndarray) -> np.ndarray:
 def _closures(counts: np.ndarray, exposure: np.ndarray) -> np.ndarray:
     """0 for the slots that are always empty, unless the occupied ones could have missed them by chance."""
 
-    def log_choose(n: int, k: int) -> float:
+    def log_choose(n: Any, k: Any) -> float:
         return float(gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1))
 
     totals, chances, occupied = counts.sum(0), np.count_nonzero(exposure, 0), np.count_nonzero(counts)

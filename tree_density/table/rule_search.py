@@ -115,8 +115,8 @@ class _Sample:
 
         found, basis = [], np.empty((0, size))
         for triple in _survivors(triples, values, compare):
-            row = np.bincount(source[triple], scale[triple] * [1, 1, -1], size)
-            row /= np.linalg.norm(row)
+            weights = scale[triple] * [1, 1, -1]
+            row = np.bincount(source[triple], weights, size) / np.linalg.norm(weights)
             row -= row @ basis.T @ basis
             if np.linalg.norm(row) > 1e-9 and self._is_sure(_complete(values[triple]), rounding[triple].max()):
                 first, second = sorted(triple[:2], key=lambda place: not self.is_date[source[place]])
@@ -168,7 +168,7 @@ def _survivors(
     while start < values.shape[1] and len(candidates):
         stop = start + max(4, min(3 * start, _STAGE_CELLS // len(candidates)))
         breaks, supports = compare(values[:, start:stop][candidates])
-        (kept,), support = (~breaks.any(1)).nonzero(), support + supports.sum(1)
+        kept, support = np.flatnonzero(~breaks.any(1)), support + supports.sum(1)
         kept = kept[np.argsort(-support[kept], kind="stable")[: max(_MOST_CANDIDATES, _STAGE_CELLS // stop)]]
         candidates, support, start = candidates[kept], support[kept], stop
     return candidates[:_MOST_CANDIDATES]

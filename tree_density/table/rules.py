@@ -27,8 +27,8 @@ class Stated(NamedTuple):
 
 def declared(rules: Any, names: Sequence[Hashable]) -> list[Stated]:
     """`rules=`, once every rule can be read, and names only columns."""
-    texts = [] if rules is None else [rules] if isinstance(rules, str) else rules
-    if not isinstance(texts, Iterable) or not all(isinstance(text, str) for text in (texts := list(texts))):
+    texts = [] if rules is None else [*rules] if isinstance(rules, Iterable) and not isinstance(rules, str) else [rules]
+    if not all(isinstance(text, str) for text in texts):
         raise TypeError(f'rules must be a list of texts such as "taken <= seats", not {rules!r}')
     if len(texts) > MAX_RULES:
         raise ValueError(f"there are {len(texts):,} rules, and the limit is {MAX_RULES:,}")
@@ -61,6 +61,8 @@ class Rules:
         weights = {places[name]: weight for name, weight in comparison.form.items() if name is not None}
         unit = DAY if any(self.numbers[place].is_time for place in weights) else 1
         terms = [(place, weight * (1 if self.numbers[place].is_time else unit)) for place, weight in weights.items()]
+        if not comparison.is_identity and all(self.numbers[place].is_time for place in weights):
+            terms.sort(key=lambda term: term[1] > 0)  # the later of two times is drawn from the earlier
         rule = Rule(tuple(terms), unit * comparison.form.get(None, 0), comparison.is_identity)
         steps = [abs(weight) * (self.numbers[place].domain.step or 0) for place, weight in terms]
         if not (comparison.is_strict and (step := min(steps))):
