@@ -18,6 +18,7 @@ _MOST_CANDIDATES = 1000  # that are weighed one by one
 _EVIDENCE = 7.0  # nats, beyond those that the number of candidates costs
 _SMOOTH_BREAKS = 3.0  # rows in which a normal difference would have the wrong sign
 _CLOSEST_RATIO = 0.8  # an amount that never comes so near another has some other limit
+_LEAST_INDEPENDENT = 0.05  # since the rows may only have been sorted
 _PROBES = 8
 _UNITS = {"": DAY, " / 24": 3600, " / 1440": 60, " / 86400": 1}  # of a number that is added to a date
 
@@ -41,6 +42,7 @@ class _Sample:
     def __init__(self, columns: Sequence[Column], arrays: Sequence[pa.Array]) -> None:
         self.random, length = np.random.default_rng(0), len(arrays[0])
         rows = self.random.choice(length, min(length, _SAMPLE_ROWS, _SAMPLE_CELLS // len(columns)), replace=False)
+        rows.sort()
         values = np.stack(
             [
                 column.floats(cells) if isinstance(column, Number) else as_floats(column.name, cells)
@@ -89,9 +91,12 @@ class _Sample:
         is_amount = not self.is_time[first] and small.min() >= 0
         if is_amount and not (small > _CLOSEST_RATIO * large).any():
             return 0.0
+        pairs = len(np.unique(small + 1j * large))
+        if 2 * pairs < len(gaps) and pairs == max(len(np.unique(small)), len(np.unique(large))):
+            return 0.0  # one is a function of the other, as a square or a wider code is
         # Were the columns paired at random, this share of the rows would break the order. Ties favour neither side.
         breaking = np.searchsorted(np.sort(large), small).mean() / len(gaps)
-        return min(-len(gaps) * math.log1p(-breaking), math.log(2) * np.count_nonzero(gaps))
+        return _independent_share(gaps) * min(-len(gaps) * math.log1p(-breaking), math.log(2) * np.count_nonzero(gaps))
 
     def sums(self) -> list[tuple[str, set[int]]]:
         """Linearly independent ones, each with its columns. Between two dates a number may be in any of `_UNITS`."""
@@ -172,6 +177,14 @@ def _survivors(
         kept = kept[np.argsort(-support[kept], kind="stable")[: max(_MOST_CANDIDATES, _STAGE_CELLS // stop)]]
         candidates, support, start = candidates[kept], support[kept], stop
     return candidates[:_MOST_CANDIDATES]
+
+
+def _independent_share(series: np.ndarray) -> float:
+    """Of the rows, as for an autoregression: two slow series stay in order for long by chance."""
+    ranks = np.searchsorted(np.sort(series), series)
+    centred = ranks - ranks.mean()
+    correlation = centred[1:] @ centred[:-1] / (centred @ centred)
+    return float(np.clip((1 - correlation) / (1 + correlation), _LEAST_INDEPENDENT, 1))
 
 
 def _complete(values: np.ndarray) -> np.ndarray:
