@@ -17,7 +17,9 @@ _IDENTIFIER = re.compile(
     r"( (number|num|no|line|\d+))*$"
 )
 _MEASURE = re.compile(r"\b(at|of|on|per|since)\b")  # as in "years at address"
-_KEY = re.compile(r"\b(key|index)$|^unnamed \d+$|^row ?(names?|number)$")  # these may also be measures, such as a price index
+_KEY = re.compile(
+    r"\b(key|index)$|^unnamed \d+$|^row ?(names?|number)$"
+)  # these may also be measures, such as a price index
 
 
 def _words(name: Hashable) -> str:

@@ -201,7 +201,7 @@ class Inference:
         if is_pooled:
             if rare := np.count_nonzero(counts[~is_kept]):
                 self.notes.append(f'column "{name}" has {rare:,} of its levels pooled as "{POOL}"')
-            values = pa.concat_arrays([values.filter(is_kept), pa.array([POOL] * has_pool, values.type)]).unique()
+            values = pa.concat_arrays([pc.filter(values, is_kept), pa.array([POOL] * has_pool, values.type)]).unique()
         pool = POOL if has_pool else None
         if is_text(values.type) and (twins := _twins(values.to_pylist())):
             self.notes.append(f'column "{name}" has the levels {listed(twins)}, which are kept apart; is one a slip?')

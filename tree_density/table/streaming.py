@@ -114,7 +114,7 @@ def _widen(column: Column, array: pa.Array) -> None:
     elif isinstance(column, Category) and (is_new := column.encode(array) < 0).any():
         old, new = (
             labels.dictionary_decode() if pa.types.is_dictionary(labels.type) else labels
-            for labels in (column.template, array.filter(is_new))
+            for labels in (column.template, pc.filter(array, is_new))
         )
         levels = pa.concat_arrays([old, pc.unique(new).cast(old.type)])
         if len(levels) > MAX_LEVELS:

@@ -110,7 +110,7 @@ class Text:
         self.raw = values.cast(pa.large_string())
         # Most columns of many values are numbers as programs write them, which need no second look.
         self.is_odd = ~_matches(self.raw, _PLAIN)
-        odd = self.raw.filter(self.is_odd)
+        odd = pc.filter(self.raw, self.is_odd)
         odd = pc.utf8_trim_whitespace(without_escapes(odd) if self.is_from_file else odd)
         # Arrow's own NFC decomposes, in many of its versions.
         odd = _mapped(odd, "[^[:ascii:]]", lambda text: unicodedata.normalize("NFC", text))
@@ -139,7 +139,7 @@ class Text:
 
     def _odd_matches(self, texts: pa.Array, pattern: str) -> np.ndarray:
         """`_matches`, for a pattern that no plain number fits."""
-        return self._where_odd(_matches(texts.filter(self.is_odd), pattern))
+        return self._where_odd(_matches(pc.filter(texts, self.is_odd), pattern))
 
     def _spread(self, values: pa.Array, is_missing: np.ndarray) -> pa.Array:
         return values.take(pa.array(self.places, mask=np.append(is_missing, True)[self.places]))
@@ -162,7 +162,7 @@ class Text:
         """Whether it is a column of numbers, perhaps with a few strays. Codes such as 007 are labels."""
         is_number = self.is_number["."] | self.is_number[","]
         is_code = self._odd_matches(self.values, r"^(?:0\d+|\d{17,})$")
-        if is_code.any() and not _all_match(self.values.filter(~self.is_marker), _NANOSECONDS):
+        if is_code.any() and not _all_match(pc.filter(self.values, ~self.is_marker), _NANOSECONDS):
             return False
         if self._is_numbering():
             return False
@@ -178,10 +178,10 @@ class Text:
 
     def _is_numbering(self) -> bool:
         """Whether it counts after a point, as versions and sections do: 1.1 and 1.10 both occur, and no 1.05."""
-        values = self.values.filter(~self.is_marker)
+        values = pc.filter(self.values, ~self.is_marker)
         if not _all_match(values, r"^\d+\.(0|[1-9]\d?)$"):
             return False
-        tens = values.filter(_matches(values, r"\.\d0$"))
+        tens = pc.filter(values, _matches(values, r"\.\d0$"))
         return bool(_is_in(pc.utf8_slice_codeunits(tens, 0, -1), values.to_pylist()).any()) if len(tens) else False
 
     def numbers(self, decimal: str | None) -> pa.Array:
@@ -264,7 +264,7 @@ class Text:
             return self._spread(self.values, self.is_missing)
         is_absent = self.is_missing | _is_in(self.values, set(MARKERS).difference(known))
         if (is_doubtful := is_absent & _is_in(self.values, ["NA"])).any():
-            others = pa.array([*map(str, known)], pa.string()) if known else self.values.filter(~is_absent)
+            others = pa.array([*map(str, known)], pa.string()) if known else pc.filter(self.values, ~is_absent)
             if 3 * _matches(others, _CODE).sum() >= max(1, len(others)):
                 raise self._error(
                     is_doubtful,
