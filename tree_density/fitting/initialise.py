@@ -29,7 +29,6 @@ _DIMENSIONS = 16  # in which k-means works, and the most clusters that a continu
 def initialise(spec: Spec, rows: Rows, earlier: Estimate | None = None, tries: int = 3) -> Estimate:
     """`earlier` is a simpler single model to build on. A search or a pilot is repeated at most `tries` times."""
     is_tree = spec.max_parents in (0, 1) and (spec.constraints is None or spec.constraints.is_local)
-    start = None if earlier is None else earlier.spec.structure
     if spec.has_labels(rows):
         labelled = _clustered(spec, rows.resident, tries)
         spec = replace(spec, structure=spec.structure or Search(labelled, spec).best(spec))
@@ -41,10 +40,10 @@ def initialise(spec: Spec, rows: Rows, earlier: Estimate | None = None, tries: i
         )
         search = Search(_clustered(replace(spec, components=count), rows, 1), replace(spec, penalty=_lenient(spec)))
         spec = replace(spec, structure=search.best(spec))
-    if rows.has_missing and (spec.is_all_logistic(rows) or not is_tree):
+    if rows.has_missing and (spec.is_all_logistic(rows) or not is_tree or rows.schema.arrows):
         # Few rows show a whole large family. A tree's draws hide part of what a tree lacks, and a network's show more.
         tree = replace(spec, structure=None, max_parents=1, constraints=None, components=1, discrete_factor="table")
-        earlier = started(earlier or initialise(tree, rows), rows)
+        earlier = started(earlier or _searched(tree, rows, None), rows)
         if spec.is_all_logistic(rows):
             completed = draw(earlier.fitted, rows, earlier.completed)
             return Estimate(
@@ -56,6 +55,11 @@ def initialise(spec: Spec, rows: Rows, earlier: Estimate | None = None, tries: i
         return estimate if agreed == estimate.spec.structure else Estimate(replace(spec, structure=agreed))
     if spec.structure is not None:
         return Estimate(spec)
+    return _searched(spec, rows, earlier)
+
+
+def _searched(spec: Spec, rows: Rows, earlier: Estimate | None) -> Estimate:
+    start = None if earlier is None else earlier.spec.structure
     search = earlier.search if earlier and earlier.search and earlier.search.rows is rows else Search(rows, spec)
     return Estimate(replace(spec, structure=search.best(spec, start)), search=search)
 

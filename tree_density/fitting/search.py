@@ -65,6 +65,8 @@ class Search:
             # A parent costs a few weights here, not a doubled table, so it is chosen by partial correlation.
             least, order = max(6 / self.rows.count, 2 * self.problem.charge), prim_order(self.problem.gains)
             return earlier_parents(self._correlation.float(), self._pairs.indicators.owners, order, limit, least)
+        if self.rows.has_missing and self.rows.schema.arrows:  # only pairs can be weighed on such rows
+            return self.rows.processes.first(self.problem.tree_with_rules())
         is_usable = start is not None and 1 < start.max_parents <= limit
         structure = self.problem.solve(limit, spec.seed, start if is_usable else None, spec.deadline)
         if spec.is_pilot:

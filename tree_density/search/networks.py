@@ -1,5 +1,6 @@
 """The heaviest structure that the constraints allow: exact for one parent, and by local search for more."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable
@@ -115,6 +116,16 @@ class Problem:
             edges = credible_edges(forest, self.gains, self.support, permitted | permitted.T)
             forest = Structure.from_edges({*edges, *set(required).intersection(forest.edges)}, size)
         return self._rooted(forest, permitted)
+
+    def tree_with_rules(self) -> Structure:
+        """The arrows of the rules, and the heaviest of the tree's that make no cycle with them."""
+        edges, size = [*self.schema.arrows], len(self.schema)
+        ruled = {node for edge in edges for node in edge}
+        edges += [edge for edge in self.tree.edges if edge[1] not in ruled]  # a cycle must enter a ruled node
+        for edge in (edge for edge in self._heaviest_first(self.tree) if edge[1] in ruled):
+            with contextlib.suppress(ValueError):
+                edges = [*Structure.from_edges([*edges, edge], size).edges]
+        return Structure.from_edges(edges, size)
 
     def _rooted(self, forest: Structure, permitted: np.ndarray | None) -> Structure:
         if self.reversal_gains is None:

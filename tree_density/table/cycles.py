@@ -49,6 +49,19 @@ def with_cycle(domain: Domain, seconds: np.ndarray) -> Domain:
     return replace(domain, low=low, high=high, atoms=atoms, origin=domain.step and domain.anchor, cycle=cycle)
 
 
+def nearest_open(domain: Domain, values: np.ndarray) -> np.ndarray:
+    """Each value that is in a closed slot, as a mean can be, moves to the nearest value that is not."""
+    if domain.cycle is None or not domain.has_gaps:
+        return values
+    start, period, shares = domain.cycle
+    width, margin = period / len(shares), (domain.step or 1e-3) / 2
+    opens = np.flatnonzero(np.tile(shares, 3)) * width - period  # with the weeks before and after
+    phase = (values - start) % period
+    later = opens.searchsorted(phase, "right").clip(max=len(opens) - 1)
+    ahead, back = opens[later] + margin - phase, phase - (opens[later - 1] + width - margin)
+    return values + np.where(back <= margin, 0, np.where(ahead < back, ahead, -back))
+
+
 def _true_atoms(domain: Domain, seconds: np.ndarray) -> np.ndarray:
     """Those that are more than a busy day of every week."""
     atoms = np.array(domain.point_masses)

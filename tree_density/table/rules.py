@@ -16,6 +16,7 @@ from ..rules import MAX_RULES, Rule, as_bounds
 from ..tensors import per_chunk, spans
 from .calendars import DAY
 from .columns import Column, Number
+from .cycles import nearest_open
 from .kinds import listed
 from .rule_text import Comparison, parse
 
@@ -152,9 +153,14 @@ class Rules:
         return self._propagation(self.stated).solved(values.T).T
 
     def rounded(self, values: Tensor, means: Tensor, order: Sequence[int]) -> Tensor:
-        """The means of missing cells obey linear rules, and are rounded to their grids in turn so as to go on so."""
+        """The `means` of the missing cells, rounded to values that the grids, the cycles and the rules allow."""
+        means = means.cpu()
+        for place, column in self.numbers.items():
+            if column.domain.has_gaps:
+                moved = nearest_open(column.units.domain(column.domain), means[:, place].numpy())
+                means[:, place] = torch.from_numpy(moved).where(values[:, place].isnan(), means[:, place])
         open_ = {place for place in self.members() if values[:, place].isnan().any()}
         if not (places := [place for place in order if place in open_]):
             return means
         propagation = self._propagation(self.stated, with_inferred=True)
-        return propagation.nearest(values.T, means.T.cpu(), places).T
+        return propagation.nearest(values.T, means.T, places).T
