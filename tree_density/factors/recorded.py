@@ -56,7 +56,8 @@ class Recorded(Factor):
         """A factor with fixed bounds, which on these rows is this one."""
         return self
 
-    def _log_chances(self, scored: Given) -> Tensor:
+    def log_chances(self, scored: Given) -> Tensor:
+        """(nodes, 1 + atoms, rows): of no atom, and of each. `scored` comes from the hurdle."""
         assert self.hurdle is not None
         chances = self.hurdle.log_probabilities(scored)
         return chances if self.is_barred is None else chances.masked_fill(self.is_barred, -math.inf).log_softmax(1)
@@ -101,7 +102,7 @@ class Recorded(Factor):
         if self.hurdle is None:
             return score + offset
         atom_offset, atom, *scored = prepared[1:5]
-        chances = self._log_chances(Given(*scored))
+        chances = self.log_chances(Given(*scored))
         elsewhere, at_atom = (
             chances[:, 0] + score + offset,
             chances.take_along_dim(atom[:, None], 1)[:, 0] + atom_offset,
@@ -159,7 +160,7 @@ class Recorded(Factor):
             value = self.domains.nearest(self.base.sample(given))
         if self.hurdle is None:
             return value
-        return self._or_atom(value, self._log_chances(self.hurdle.scored(given)))
+        return self._or_atom(value, self.log_chances(self.hurdle.scored(given)))
 
     def _or_atom(self, value: Tensor, log_chances: Tensor) -> Tensor:
         atom = draw_category(log_chances)[:, 0]
@@ -183,7 +184,7 @@ class Recorded(Factor):
         if self.hurdle is None:
             return value, log_mass
         is_held = own._replace(low=low, high=high).holds_atoms()
-        chances = whole._log_chances(self.hurdle.scored(given))
+        chances = whole.log_chances(self.hurdle.scored(given))
         chances = chances + torch.cat([log_mass[:, None], is_held.to(low.dtype).log()], 1)
         return self._or_atom(value, chances.clamp(min=-1e30).log_softmax(1)), chances.logsumexp(1)
 
@@ -209,7 +210,7 @@ class Recorded(Factor):
             below = ((at - top).exp() - (bottom - top).exp()) / -(bottom - top).expm1()
             below = torch.where(sign > 0, below, 1 - below)
         if self.hurdle is not None:
-            chances, atom = self._log_chances(self.hurdle.scored(given)).exp(), domains.atom_at(value)
+            chances, atom = self.log_chances(self.hurdle.scored(given)).exp(), domains.atom_at(value)
             passed = (pad(domains.atoms, (1, 0))[:, :, None] < value[:, None]).to(chances)
             passed = passed.scatter(1, atom[:, None], 0.5)
             below = chances[:, 0] * below + (chances * passed)[:, 1:].sum(1)
