@@ -37,7 +37,7 @@ def infer_domain(
             column stops, and a trend must be free to go on past it.
         copies: How many times the table holds each of its rows, if that is known.
     """
-    values = values[~np.isnan(values)]
+    values = values[~is_missing] if (is_missing := np.isnan(values)).any() else values
     if len(values) > _SAMPLE_ROWS:
         values = np.append(np.random.default_rng(0).choice(values, _SAMPLE_ROWS, False), [values.min(), values.max()])
     points, counts = np.unique(values, return_counts=True)
