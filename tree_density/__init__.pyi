@@ -24,6 +24,7 @@ from .fitting.spec import Training as Training
 from .guide.auto_tree import AutoTree as AutoTree
 from .information.pairs import mutual_information as mutual_information
 from .loading import load as load
+from .mcmc.infer import infer as infer
 from .models.density import TreeDensity as TreeDensity
 from .search.constraints import Constraints as Constraints
 from .search.spanning import chow_liu as chow_liu

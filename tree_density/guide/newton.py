@@ -28,10 +28,17 @@ class Objective:
     """The ELBO, up to a constant. Every Gaussian is judged on the same random numbers, so noise cancels."""
 
     def __init__(
-        self, energy: Energy, like: Tensor, cells: int, is_vectorised: bool, tick: Callable[[], object]
+        self,
+        energy: Energy,
+        like: Tensor,
+        cells: int,
+        is_vectorised: bool,
+        tick: Callable[[], object],
+        is_late: Callable[[], bool] = bool,
     ) -> None:
         """`cells` is a rough cost of one point, and `tick` is called for each gradient."""
         self.energy, self.cells, self.seed, self.tick = energy, cells, _new_seed(), tick
+        self.is_late = is_late
         noise = normal(like, len(like), min(16, max(4, 50_000 // cells)) if is_vectorised else 4)
         self.noise = noise / noise.square().mean(1, keepdim=True).sqrt()
         self.known: WeakKeyDictionary[Gaussian, Tensor] = WeakKeyDictionary()
@@ -70,7 +77,7 @@ def newton(objective: Objective, q: Gaussian, rates: list[float], caution: int =
     size, done, trust, best, idle, smooth = len(q.loc), 0, 1.0, objective(q), 0, 0
     slack = 0.5 + math.sqrt(size / objective.noise.shape[1]) / 2
     for number in range(_PATIENCE * len(rates)):
-        if done == len(rates) or idle == 3:
+        if done == len(rates) or idle == 3 or objective.is_late():
             break
         rate = trust * rates[done]
         curvature, noise = objective.curvature(q, 2 if objective.cells * (4 + len(q.hubs)) < 100_000 else 1)
@@ -121,6 +128,8 @@ def mean_field(objective: Objective, loc: Tensor, unit: Tensor) -> Gaussian:
     best, pairs = Gaussian.independent(loc, unit), max(1, objective.noise.shape[1] // 4)
     record = objective(best)
     for step in range(1, _ADAM_STEPS + 1):
+        if objective.is_late():
+            break
         objective.tick()
         deviations = normal(loc, pairs, len(loc)) * adam.current[1].exp()
         deviations = torch.stack([deviations, -deviations], 1).flatten(0, 1)

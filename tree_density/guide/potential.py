@@ -42,6 +42,8 @@ class Potential:
 
     def __init__(self, model: Callable[[], Any], sites: list[Site], prototype: Any) -> None:
         self.sites, self.is_random, self.is_vectorised = sites, True, True
+        self.obstacle = ""
+        """Why the model cannot be vectorised."""
         self.values = {site.name: prototype.nodes[site.name]["value"] for site in sites}
         samples = [site for site in prototype.nodes.values() if site["type"] == "sample"]
         self.cells = sum(site["value"].numel() for site in samples if isinstance(site["value"], Tensor))
@@ -62,8 +64,8 @@ class Potential:
                     return torch.cat([at_once(chunk) for chunk in points.split(per_chunk(self.cells, points.device))])
             except torch.linalg.LinAlgError:
                 pass
-            except Exception:  # a model may branch on its latents, or leave torch; a real fault is raised below
-                self.is_vectorised = False
+            except Exception as error:  # a model may branch on its latents, or leave torch; a fault recurs below
+                self.is_vectorised, self.obstacle = False, str(error)
         return torch.stack([self._or_infinite(point, seed + i // 2) for i, point in enumerate(points.unbind())])
 
     def trace(self, z: Tensor) -> tuple[Any, Tensor]:

@@ -48,15 +48,21 @@ def hidden_sites(trace: Any, sites: list[Site]) -> list[Any]:
 
 
 def set_up(
-    options: Options, args: tuple, kwargs: dict, sites: list[Site], values: Tensors, subsampled: Collection[str]
+    options: Options,
+    args: tuple,
+    kwargs: dict,
+    sites: list[Site],
+    values: Tensors,
+    subsampled: Collection[str],
+    is_late: Callable[[], bool] = bool,
 ) -> Tensors:
     """The buffers of a `Start` for `sites`, which begin at `values`. The model may have further latents.
 
-    `subsampled` names the plates that `create_plates` subsamples.
+    `subsampled` names the plates that `create_plates` subsamples. Once it `is_late`, no new round begins.
     """
     if not any(site.shape.numel() for site in sites):  # such a guide only makes plates
         none = torch.zeros(0)
-        return _buffers(Gaussian.independent(none, none), []) | {"sites": described(sites, none.device)}
+        return start_buffers(Gaussian.independent(none, none), sites, none)
     model = functools.partial(unblocked(options.model), *args, **kwargs)
     ordered = sorted(sites, key=lambda site: site.is_local)
     joint, loc = [site for site in sites if not site.is_local], flatten(ordered, values)
@@ -82,7 +88,10 @@ def set_up(
             total, first = sum(site.full_shape.numel() for site in among), point[: sum(sizes)]
             latents = Latents(np.repeat(sizes, sizes), is_local, total, potential.cells)
             stages = Stages(
-                Objective(energy, first, potential.cells, is_cheap, bar.update), latents, skeleton, options.max_parents
+                Objective(energy, first, potential.cells, is_cheap, bar.update, is_late),
+                latents,
+                skeleton,
+                options.max_parents,
             )
             return stages.run(first, options.init_scale, options.rounds)
 
@@ -91,10 +100,15 @@ def set_up(
 
         if others and options.rounds:  # find where another guide's latents will settle, and hold them there
             point = fitted(potential, [site._replace(is_local=False) for site in potential.sites], None).loc
-        buffers = _buffers(fitted(given_others if others else potential, ordered, given), ordered)
-    buffers = {name: (tensor.to(loc) if tensor.is_floating_point() else tensor) for name, tensor in buffers.items()}
+        return start_buffers(fitted(given_others if others else potential, ordered, given), sites, loc)
+
+
+def start_buffers(q: Gaussian, sites: list[Site], like: Tensor) -> Tensors:
+    """The buffers of the `Start` that is `q`, in the dtype of `like`."""
+    buffers = _buffers(q, sites)
+    buffers = {name: (tensor.to(like) if tensor.is_floating_point() else tensor) for name, tensor in buffers.items()}
     buffers = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in buffers.items()}
-    return buffers | {"sites": described(sites, loc.device)}
+    return buffers | {"sites": described(sites, like.device)}
 
 
 def _check_batches(site: Site, prototype: Any, subsampled: Collection[str]) -> None:

@@ -54,7 +54,7 @@ class Site(NamedTuple):
 
     @property
     def labels(self) -> list[str]:
-        return [f"{self.name}[{','.join(map(str, at))}]" if at else self.name for at in np.ndindex(*self.shape)]
+        return labels(self.name, self.shape)
 
     def check(self, site: Any) -> None:
         """`site` is from another call of the model."""
@@ -66,6 +66,11 @@ class Site(NamedTuple):
                 f"the site {self.name!r} had shape {tuple(self.value_shape)}, and now has {tuple(shape)}; "
                 "after guide.reset(), the next call sets the guide up for new shapes"
             )
+
+
+def labels(name: str, shape: Sequence[int]) -> list[str]:
+    """A name for each element, such as `h[17]`."""
+    return [f"{name}[{','.join(map(str, at))}]" if at else name for at in np.ndindex(*shape)]
 
 
 def not_always_sampled(name: str) -> ValueError:

@@ -64,7 +64,11 @@ class Stages:
 
     def _with_parents(self, q: Gaussian, skeleton: Skeleton) -> Gaussian:
         """Factorise the nodes' Hessian, and let the rest adjust to that, for as long as it pays."""
-        if skeleton.is_whole or (self.given is not None and q.covariance.arrows.max_parents <= 1):
+        if (
+            skeleton.is_whole
+            or self.objective.is_late()
+            or (self.given is not None and q.covariance.arrows.max_parents <= 1)
+        ):
             return q
         value = self.objective(q)
         for _ in range(_CYCLES):

@@ -49,6 +49,12 @@ class StatefulGuide(AutoContinuous):
         store.discard_saved(self._pyro_name, self._carrier)
         self._carrier, self._frame, self.start, self.prototype_trace = store.new_carrier(), None, None, None
 
+    def _adopt(self, buffers: Tensors, values: Tensors, args: tuple, kwargs: dict) -> None:
+        """Take this state in place of set-up, under a name that no other guide is using."""
+        self._restore()
+        self._install(buffers, values)
+        self._setup_prototype(*args, **kwargs)
+
     def _prototype_hide_fn(self, msg: Any) -> bool:
         if msg["type"] != "sample" or msg["is_observed"] or site_is_subsample(msg) or is_enumerated(msg):
             return True

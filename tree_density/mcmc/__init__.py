@@ -1,0 +1,1 @@
+"""`infer`: many chains of Hamiltonian Monte Carlo, in the noise space of a guide."""
