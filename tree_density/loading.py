@@ -27,11 +27,13 @@ def load(
         build = rebuild
         if "scales" in description or (information is not None and description["format"] == 2):
             from .table.migration import migrated as build
-        density = build(description, tensors, factor if name.startswith("custom:") else None).to(device)
-        if information is None:
-            return density
-        from .table.model import TableModel
+        density = build(description, tensors, factor if name.startswith("custom:") else None)
+        model: Any = density
+        if information is not None:
+            from .table.model import TableModel
 
-        return TableModel.rebuild(density, description["table"], information)
+            model = TableModel.rebuild(density, description["table"], information)
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{path} is damaged: its tensors and description do not make a model ({error})") from error
+    density.to(device)
+    return model

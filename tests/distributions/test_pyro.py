@@ -18,7 +18,9 @@ from tests.helpers import all_rows, chain, gaussian_chain, mean_score, shaken
 def test_goodness_of_fit(factor):
     f = shaken(td.TreeDensity(chain(2), factor=factor))()
     x = f.sample((3000,))
-    assert auto_goodness_of_fit(x.cpu(), f.log_prob(x).exp().detach().cpu()) > 1e-3
+    densities = f.log_prob(x).exp().detach().cpu()
+    with torch.device("cpu"):  # the helper makes tensors on the default device
+        assert auto_goodness_of_fit(x.cpu(), densities) > 1e-3
 
 
 def test_has_rsample_follows_the_variables_and_can_be_set():

@@ -25,7 +25,7 @@ from ..models.density import TreeDensity
 from ..randomness import normal, uniform
 from .holdout import can_split, split
 from .spec import Spec
-from .train import Adam, ascend
+from .train import Adam, annealed, ascend
 
 FEATURES = 64
 """The width of the decoder."""
@@ -94,7 +94,7 @@ class _PenalisedLikelihood:
         self.batch_size = options.batch_size or max(1, int(min(rows.count, 256 if rows.count < 50_000 else 512)))
         steps = int(min(400 + rows.count / 6, 3000, max(500, 1.8e8 / (self.batch_size * width))))
         self.steps, self.rate = steps if options.max_steps is None else options.max_steps, options.learning_rate or 0.06
-        self.generator = torch.Generator(rows.device).manual_seed(spec.seed)
+        self.generator, self.graph_device = torch.Generator(rows.device).manual_seed(spec.seed), rows.device
         with torch.device("cpu"):
             self.sobol = torch.quasirandom.SobolEngine(dimensions, scramble=True, seed=0).draw(components).to(like).T
 
@@ -116,14 +116,14 @@ class _PenalisedLikelihood:
         self.best, self.checks, self.tunings = self.adam.average.clone(), held_out.sample(1024), 0
         self.start = self.record = self.score(self.best, self.checks, 2 * self.points)
 
-    def batches(self) -> Iterator[Rows]:
+    def batches(self) -> Iterator[tuple[Tensor]]:
         while True:
-            yield self.rows[self.rows.positions(self.batch_size, self.generator)]
+            yield (self.rows.positions(self.batch_size, self.generator),)
 
-    def step(self, batch: Rows) -> None:
-        gradient = self._gradient(self.adam.current, batch)
+    def step(self, share: Tensor | float, *batch: Tensor) -> None:
+        gradient = self._gradient(self.adam.current, self.rows[batch[0]])
         gradient.addcmul_(self.strengths, self._pull(self.adam.current, 1e-3), value=-1)
-        self.adam.step(gradient, self.rate * min(1, 2.02 - 2 * (self.adam.steps + 1) / self.steps))
+        self.adam.step(gradient, self.rate * annealed(share + 0.01 - 1 / self.steps))
 
     def check(self, is_last: bool) -> tuple[float, bool]:
         self.tunings += 1
@@ -197,7 +197,7 @@ class _PenalisedLikelihood:
         effects = self._gradient(self.adam.average, held_out) * pull / (self.adam.power + 1e-9)
         effects = torch.where(self.kinds == _DECODER, effects, effects * pull.abs())
         self.penalties *= (-0.2 * self.penalties.new_zeros(4).index_add_(0, self.kinds, effects).sign()).exp()
-        self.strengths = self.penalties[self.kinds] / self.rows.count
+        self.strengths.copy_(self.penalties[self.kinds] / self.rows.count)
 
 
 def _total(batches: list[tuple[Tensor, Given]], logits: list[Tensor]) -> Tensor:

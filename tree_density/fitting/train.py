@@ -1,7 +1,8 @@
 """The one gradient loop, and its usual objective: the log-likelihood, node by node."""
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -15,6 +16,7 @@ from ..factors.base import Given, ScoredGiven
 from ..factors.flow import Flow
 from ..factors.layers import WIDE
 from ..factors.marginal_transform import Curve
+from ..launches import replayed
 from ..progress import progress_bar
 from ..randomness import generator, uniform
 from ..tensors import per_chunk
@@ -38,23 +40,33 @@ History = list[tuple[int, float]]
 
 
 class Objective(Protocol):
-    def step(self, batch: Any) -> None:
-        """One update. Its shapes are static, and it never waits for the device."""
+    @property
+    def graph_device(self) -> torch.device | None:
+        """Where its steps run, if they are known to be fit for `replayed`."""
+
+    def step(self, share: Any, *batch: Any) -> None:
+        """One update, with `share` of the steps still to come."""
 
     def check(self, is_last: bool) -> tuple[float, bool]:
         """Score the held-out rows and keep the best state. Give the gain so far, and whether to go on."""
 
 
 def ascend(
-    objective: Objective, batches: Iterator[Any], steps: int, check_every: int, spec: Spec, processes: ProcessGroup
+    objective: Objective,
+    batches: Iterator[Sequence[Tensor | None]],
+    steps: int,
+    check_every: int,
+    spec: Spec,
+    processes: ProcessGroup,
 ) -> History:
     """Step until `steps`, the deadline, or the objective's own stop."""
     if not steps or processes.first(spec.is_late):
         return []
-    history = [(0, 0.0)]
+    history, device = [(0, 0.0)], objective.graph_device
+    update = objective.step if device is None else replayed(objective.step, device)
     with progress_bar(steps, "training", spec.training.progress) as bar:
         for step, batch in enumerate(batches, 1):
-            objective.step(batch)
+            update(1 - (step - 1) / steps, *batch)
             bar.update()
             is_due = step % check_every == 0
             is_last = step == steps or ((is_due or processes.size == 1) and processes.first(spec.is_late))
@@ -66,20 +78,26 @@ def ascend(
     return history
 
 
+def annealed(share: Tensor | float) -> Tensor | float:
+    """What multiplies the learning rate: it falls to 0 over the second half of the steps."""
+    return (2 * share).clamp(max=1) if isinstance(share, Tensor) else min(1.0, 2 * share)
+
+
 class Adam:
     """Adam's ascent on one tensor, with a warm-up, and Polyak averaging of its path."""
 
     def __init__(self, start: Tensor, memory: float = 0.99) -> None:
-        self.current, self.average, self.steps, self.memory = start.clone(), start.clone(), 0, memory
+        self.current, self.average, self.memory = start.clone(), start.clone(), memory
+        self.steps = start.new_zeros((), dtype=torch.float64)  # a replayed step cannot count on the host
         self.momentum, self.power = torch.zeros_like(start), torch.zeros_like(start)
 
     def step(self, gradient: Tensor, rate: Tensor | float) -> None:
-        self.steps = step = self.steps + 1
+        step = self.steps.add_(1)
         self.momentum.lerp_(gradient, 0.1)
         self.power.lerp_(gradient.square_(), 1 - self.memory)
-        rate = rate * (min(1, step / 10) * math.sqrt(1 - self.memory**step) / (1 - 0.9**step))
+        rate = rate * ((step / 10).clamp(max=1) * (1 - self.memory**step).sqrt() / (1 - 0.9**step))
         self.current.addcdiv_(self.momentum * rate, self.power.sqrt().add_(1e-8))
-        self.average.lerp_(self.current, max(0.02, 5 / (step + 4)))
+        self.average.lerp_(self.current, (5 / (step + 4)).clamp(min=0.02).to(self.current.dtype))
 
     def keep(self, rows: Tensor) -> None:
         for name in "current", "average", "momentum", "power":
@@ -192,20 +210,25 @@ def train_nodes(
     blocks = [_Block(task, checks, rate, dtype, processes) for task in tasks if task.parameters]
     if not blocks:
         return []
-    objective = _Nodes(blocks, steps)
+    is_own = all(
+        type(each).__module__.startswith("tree_density.") for block in blocks for each in block.factor.modules()
+    )
+    objective = _Nodes(blocks, device if is_own and processes.size == 1 else None)
     # Rows are prepared in pools. One that holds every row serves until its noise should be renewed.
     width = sum(tensor[..., 0].numel() for block in blocks for tensor in block.held_out)
     pool = max(batch_size, min(count, _POOL_CELLS // width, _POOL_STEPS * batch_size, steps * batch_size))
     epochs = -(-_POOL_STEPS * batch_size // pool) if pool == count and spec.source is None else 1
 
-    def batches() -> Iterator[Tensor]:
+    def batches() -> Iterator[list[Tensor]]:
         while True:
             columns = Columns.of(view, (spec.source or draw)(pool), transforms)
             for block in objective.active:
                 block.pool = block.prepare(columns)
             for _ in range(epochs):
                 order = torch.randperm(pool, device=device, generator=generator(device))
-                yield from order.split(batch_size)[: pool // batch_size]
+                for chosen in order.split(batch_size)[: pool // batch_size]:
+                    prepared = (tensor for block in objective.active for tensor in block.pool)
+                    yield [tensor.gather(-1, chosen.expand(*tensor.shape[:-1], -1)) for tensor in prepared]
 
     check_every = max(_CHECK_EVERY, steps // 60)
     history = ascend(objective, batches(), steps, check_every, spec, processes)
@@ -217,15 +240,13 @@ def train_nodes(
 class _Nodes:
     """The log-likelihood is a sum over nodes that share no parameters, so each can stop on its own."""
 
-    def __init__(self, blocks: list["_Block"], steps: int) -> None:
-        self.blocks = self.active = blocks
-        self.steps = self.left = steps
+    def __init__(self, blocks: list["_Block"], graph_device: torch.device | None) -> None:
+        self.blocks, self.active, self.graph_device = blocks, blocks, graph_device
 
-    def step(self, batch: Tensor) -> None:
-        share = min(1.0, 2 * self.left / self.steps)  # whatever is still going anneals to the last step
-        self.left -= 1
+    def step(self, share: Tensor | float, *batch: Tensor) -> None:
+        tensors, pace = iter(batch), annealed(share)
         for block in self.active:
-            block.step(batch, share)
+            block.step(pace, *itertools.islice(tensors, len(block.pool)))
 
     def check(self, is_last: bool) -> tuple[float, bool]:
         self.active = [block for block in self.active if block.check()]
@@ -274,15 +295,15 @@ class _Block:
         self.processes.add(scores)  # so that every rank decides alike
         return scores / self.processes.size
 
-    def step(self, rows: Tensor, share: float) -> None:
-        *batch, counts = [tensor.gather(-1, rows.expand(*tensor.shape[:-1], -1)) for tensor in self.pool]
+    def step(self, pace: Tensor | float, *prepared: Tensor) -> None:
+        *batch, counts = prepared
         with torch.enable_grad():
             current = self.adam.current.detach().requires_grad_()
             scores = self.factor.view(self._unpack(current)).prepared_log_prob(*batch)
-            (gradient,) = torch.autograd.grad(scores, current, counts / (len(rows) * self.processes.size))
+            (gradient,) = torch.autograd.grad(scores, current, counts / (counts.shape[1] * self.processes.size))
         self.processes.add(gradient.nan_to_num_(0, 0, 0))
         gradient *= (_CLIP / gradient.norm(dim=1, keepdim=True)).clamp(max=1)
-        self.adam.step(gradient, self.rate * share)
+        self.adam.step(gradient, self.rate * pace)
 
     def check(self) -> bool:
         """Score the held-out rows, keep each node's best state, and say whether any node goes on."""
@@ -293,12 +314,13 @@ class _Block:
         self.best_score[self.active] = torch.maximum(score, record)
         self.stalls = (self.stalls + 1) * ~(score > record + _PROGRESS)
         cut = self.stalls >= _PATIENCE
-        self.rate = torch.where(cut[:, None], self.rate * _CUT, self.rate)
+        self.rate.copy_(torch.where(cut[:, None], self.rate * _CUT, self.rate))
         self.stalls, self.cuts = self.stalls * ~cut, self.cuts + cut
         # A node that stalls before it has shown any real gain would be left at its start anyway.
         gain = (self.best_score - self.start_scores.mean(1))[self.active] * scores.shape[1]
         (going,) = (self.cuts < torch.where(gain < _EVIDENCE, 1, _CUTS)).nonzero(as_tuple=True)
-        if 0 < len(going) < len(self.active):
+        # New shapes cost a GPU more than a few idle nodes do.
+        if 0 < len(going) < len(self.active) * (1 if going.device.type == "cpu" else 0.5):
             self._keep(going)
         return len(going) > 0
 

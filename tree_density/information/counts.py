@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..data.rows import Rows
-from ..tensors import index, per_chunk, scratch
+from ..tensors import index, per_chunk, scratch, spans
 from .gram import Counter, add_products
 
 MAX_INDICATORS = 40_000
@@ -30,9 +30,11 @@ class Indicators:
         """(rows, variables) codes as (rows, width) zeros and ones."""
         if self.width == len(self.levels):
             return codes if dtype is None else codes.to(dtype)
-        codes = codes.long()
         indicators = codes.new_zeros(len(codes), self.width, dtype=dtype or torch.int8)
-        return indicators.scatter_(1, (codes - 1).clamp_(min=0).add_(self.starts), (codes > 0).to(indicators))
+        for span in spans(len(codes), per_chunk(len(self.levels), self.device, 1 << 18)):  # indices take 8 bytes
+            levels = codes[span].long()
+            indicators[span].scatter_(1, (levels - 1).clamp_(min=0).add_(self.starts), (levels > 0).to(indicators))
+        return indicators
 
     def sum(self, values: Tensor, dim: int, start: int = 0, stop: int | None = None) -> Tensor:
         """Sum along `dim` over each variable's indicators, where it spans the variables start..stop."""

@@ -55,7 +55,7 @@ class Counter:
         padded = max(-(-width // unit) * unit, 32 * self.integer)
         self.chunk_rows = max(4080, (1 << 20) // padded // 16 * 16)
         if device.type != "cpu":
-            self.chunk_rows = min(1 << 22, (1 << 30) // padded // 16 * 16)
+            self.chunk_rows = min(1 << 22, (1 << 28) // padded // 16 * 16)
         count_type = torch.int32 if rows < 1 << 31 else torch.int64
         self.total = scratch((padded, padded), count_type, device).zero_()
         self.blocks = upper_blocks(padded, padded, device)
