@@ -21,7 +21,6 @@ from ..evaluation.sampling import draw
 from ..evaluation.support import RowSupport
 from ..queries.importance import Tolerance
 from ..queries.query import Query
-from ..randomness import normal
 from ..schema import Schema, Summary
 from ..structure import Structure
 from ..tensors import as_tensor, recomputed, whole_number
@@ -160,14 +159,23 @@ class TreeDistribution(Copyable, dist.TorchDistribution):
     @torch.no_grad()
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """Random rows, as floats. A discrete variable's value is its code."""
+        return self._draw(sample_shape)
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        """Random rows that are differentiable in the parameters and the context."""
+        self._check_smooth()
+        return self._draw(sample_shape)
+
+    def _draw(self, sample_shape: Sequence[int]) -> Tensor:
         shape = self.shape(torch.Size(sample_shape))
         _, _, context = flatten(self.factorisation.loc.new_empty(*shape[:-1], 0), self.context)
         return self._with_constants(draw(self.factorisation, math.prod(shape[:-1]), context).view(shape))
 
-    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        """Random rows that are differentiable in the parameters and the context."""
-        noise = normal(self.factorisation.loc, *self.shape(torch.Size(sample_shape)))
-        return self._with_constants(self.transform(noise))
+    def _check_smooth(self) -> None:
+        if not self.factorisation.layout.schema.is_smooth or self.factorisation.log_weights is not None:
+            raise NotImplementedError(
+                "discrete variables, grids, atoms and mixtures cannot be reparameterised; use sample()"
+            )
 
     def _with_constants(self, rows: Tensor) -> Tensor:
         model = self.factorisation
@@ -200,10 +208,7 @@ class TreeDistribution(Copyable, dist.TorchDistribution):
     @property
     def transform(self) -> TreeTransform:
         """The bijection from `base_dist` to this distribution. No variable may have levels, a grid or atoms."""
-        if not self.factorisation.layout.schema.is_smooth or self.factorisation.log_weights is not None:
-            raise NotImplementedError(
-                "discrete variables, grids, atoms and mixtures cannot be reparameterised; use sample()"
-            )
+        self._check_smooth()
         return TreeTransform(self.factorisation, self.context)
 
     @property

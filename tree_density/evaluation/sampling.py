@@ -16,6 +16,7 @@ from ..inference.contraction import lookup_sweep
 from ..randomness import normal
 from ..tensors import index, per_chunk, spans
 from .factorisation import Factorisation
+from .pathwise import needs_noise, with_gradients
 
 # How many table cells can be drawn in the time that one level spends outside its kernels.
 _CELLS_PER_LEVEL = 6000
@@ -25,7 +26,7 @@ Sweep = Callable[[int, Tensor | None, Tensor | None], Tensor]
 
 
 def draw(model: Factorisation, count: int, context: Tensor | None, noise: Tensor | None = None) -> Tensor:
-    """`count` rows: the image of the (rows, variables) `noise` if it is given, and otherwise random."""
+    """`count` rows: the image of the (rows, variables) `noise`, or else random. With gradients on, they have them."""
     if not count:
         return model.loc.new_empty(0, len(model))
     if model.log_weights is not None:
@@ -58,7 +59,21 @@ def _choose_sweep(model: Factorisation, count: int) -> tuple[Sweep, int]:
             cells = len(model) * factor.logits.shape[1]
             if count <= per_chunk(cells, device, depth * _CELLS_PER_LEVEL, least=0):
                 return _lookup(model, factor), count
-    return _by_level(model), _level_rows(model)
+    return _pathwise(model) if torch.is_grad_enabled() else _by_level(model), _level_rows(model)
+
+
+def _pathwise(model: Factorisation) -> Sweep:
+    with torch.no_grad():
+        by_level = _by_level(model)
+
+    def sweep(count: int, noise: Tensor | None, context: Tensor | None) -> Tensor:
+        is_free = noise is None and not any(needs_noise(term.factor) for term in model.terms)
+        noise = normal(model.loc, len(model), count) if noise is None else noise
+        with torch.no_grad():
+            columns = by_level(count, None if is_free else noise, context)
+        return with_gradients(model, columns, noise, context)
+
+    return sweep
 
 
 @torch.no_grad()

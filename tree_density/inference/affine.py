@@ -76,5 +76,7 @@ class Solve(torch.autograd.Function):
         slopes, result = ctx.saved_tensors
         adjoint = Solve.apply(slopes, gradient, ctx.plan, not ctx.transposed)
         ends = (result, adjoint) if ctx.transposed else (adjoint, result)
-        of_slopes = ctx.plan.products(*ends).sum(1).view_as(slopes) if ctx.needs_input_grad[0] else None
+        of_slopes = ctx.plan.products(*ends) if ctx.needs_input_grad[0] else None
+        if of_slopes is not None and of_slopes.shape != slopes.shape:  # the rows share them
+            of_slopes = of_slopes.sum(1).view_as(slopes)
         return of_slopes, adjoint, None, None

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from scipy.sparse import csr_array
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..tensors import index
 from .affine import AffineSweep, Solve
@@ -12,7 +13,7 @@ from .affine import AffineSweep, Solve
 class Arrows:
     """The plan for a graph. A forest takes logarithmic depth, and any other graph one step for each level.
 
-    Slopes are (arrows,) tensors in the order of `children` and `parents`. Values are (size, rows).
+    Slopes are (arrows,) or (arrows, rows) tensors in the order of `children` and `parents`. Values are (size, rows).
     """
 
     def __init__(self, size: int, children: np.ndarray, parents: np.ndarray, device: torch.device) -> None:
@@ -53,12 +54,12 @@ class Arrows:
     def substitute(self, slopes: Tensor, offset: Tensor, transposed: bool) -> Tensor:
         """`solve`, without gradients."""
         if self.sweep is not None:
-            slopes = torch.cat([slopes, slopes.new_zeros(1)]).index_select(0, self.by_level)[:, None]
+            slopes = _take(pad(slopes.reshape(len(self), -1), (0, 0, 0, 1)), self.by_level)
             return _take(self.sweep.substitute(slopes, _take(offset, self.order), transposed), self.places)
         result = offset.detach().clone(memory_format=torch.contiguous_format)
         x = result[:, 0] if result.shape[1] == 1 else result
-        slopes = slopes.detach().index_select(0, self.by_level)
-        weights = (slopes if x.dim() == 1 else slopes[:, None]).split(self.sizes)
+        slopes = _take(slopes.detach().reshape(len(self), -1), self.by_level)
+        weights = (slopes[:, 0] if x.dim() == 1 else slopes).split(self.sizes)
         for (targets, sources), weight in list(zip(self.steps, weights, strict=True))[:: -1 if transposed else 1]:
             if transposed:
                 targets, sources = sources, targets
