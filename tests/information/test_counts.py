@@ -63,3 +63,13 @@ def test_whole_weights_are_repeats(estimator):
     weights = torch.randint(4, (200,))
     weighted = td.mutual_information(x, weights=weights, estimator=estimator)
     assert_close(weighted, td.mutual_information(x.repeat_interleave(weights, 0), estimator=estimator))
+
+
+@pytest.mark.parametrize("dense_rows", [0, 30])
+def test_sparse_rows_are_counted_exactly(dense_rows, device):
+    x = (torch.rand(5000, 1100) < 0.003).byte()
+    x[len(x) - dense_rows :] = 1
+    counter = Counter(1100, len(x), device)
+    for chunk in x.split(counter.chunk_rows):
+        counter.add(chunk)
+    assert torch.equal(counter.counts.triu(), (x.T.float() @ x.float()).int().triu())

@@ -3,13 +3,16 @@
 The results are symmetric, so only the blocks on and above the diagonal are computed.
 """
 
+import numpy as np
 import torch
+from scipy.sparse import csr_array
 from torch import Tensor
 
 from ..tensors import scratch, spans
 
 _ALIGNMENT = 48  # divisible by 16, for vector and tensor cores, and by the 3 columns packed in a float
 _SPARE_ROWS = 64  # of zeros, so that a chunk can be rounded up
+_SPARSE_WIDTH, _SPARSE_PRICE = 1000, 20_000  # where sparse products begin to pay, and their cost in dense ones
 
 
 def upper_blocks(height: int, width: int, device: torch.device) -> list[tuple[slice, slice]]:
@@ -72,6 +75,9 @@ class Counter:
     def add(self, indicators: Tensor) -> None:
         """Count at most `chunk_rows` more rows."""
         length = len(indicators)
+        if self._is_sparse(indicators):
+            self._add_sparse(indicators)
+            return
         self.buffer[:length, : self.width] = indicators
         self.buffer[length : length + _SPARE_ROWS] = 0
         if self.integer:
@@ -86,6 +92,21 @@ class Counter:
             chunk = self.buffer[:length]
             for rows, columns in self.blocks:
                 self.total[rows, columns] += (chunk[:, rows].T @ chunk[:, columns]).int()
+
+    def _is_sparse(self, indicators: Tensor) -> bool:
+        """A row with k ones costs k^2 sparse products, in place of width^2 dense ones."""
+        if indicators.device.type != "cpu" or self.width < _SPARSE_WIDTH:
+            return False
+        return all(
+            _SPARSE_PRICE * rows.count_nonzero(1).double().square().mean() < self.width**2
+            for rows in (indicators[:64], indicators)  # a glance rules most data out
+        )
+
+    def _add_sparse(self, indicators: Tensor) -> None:
+        rows, columns = np.divmod(np.flatnonzero(indicators.bool().numpy()), self.width)
+        matrix = csr_array((np.ones(len(rows), np.int32), (rows, columns)), shape=indicators.shape)
+        products = (matrix.T @ matrix).tocoo()
+        self.total.numpy()[products.row, products.col] += products.data
 
     def _add_packed(self, length: int) -> None:
         """Put three columns in the three bytes of a float's significand, so that one product makes three."""
