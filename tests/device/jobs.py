@@ -1,0 +1,111 @@
+"""The public calls on the simulated device. `python -m tests.device.jobs NAME` runs one of these functions."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import pandas as pd
+import pyro
+import pyro.distributions as dist
+import torch
+from torch.testing import assert_close
+
+import tree_density as td
+from tests.device import simulation
+from tests.helpers import chain, code_chain, gaussian_chain, mixed_rows, with_gaps
+
+
+def steps(count):
+    return td.Training(max_steps=count, progress=False)
+
+
+def cost(job):
+    before = simulation.counts.copy()
+    job()
+    return simulation.counts - before
+
+
+def fits(device):
+    codes, numbers, mixed = code_chain(600, [2, 3, 2, 4]), gaussian_chain(300, 4), mixed_rows(300)
+    for x, options in [
+        (codes, {}),
+        (codes, {"max_parents": 2, "weights": torch.rand(600)}),
+        (with_gaps(codes.float(), 0.1), {}),
+        (numbers, {"factor": "gaussian", "max_parents": 2}),
+        (with_gaps(numbers, 0.1), {"factor": "gaussian"}),
+    ]:  # closed forms, which must equal the host's
+        remote, host = td.fit(x, device=device, **options), td.fit(x, **options)
+        assert_close(remote().log_prob(x).cpu(), host().log_prob(x), atol=1e-3, rtol=1e-3)
+    for x, options in [
+        (codes, {"components": 3, "discrete_factor": "logistic", "max_parents": 2}),
+        (numbers, {"factor": "neural", "components": 2, "context": torch.randn(300, 1)}),
+        (numbers.round(), {"domains": td.Domain(step=1, atoms=[0])}),
+        (with_gaps(mixed, 0.1), {"max_parents": 2}),
+    ]:
+        model = td.fit(x.to(device), training=steps(3), **options)
+        assert model.loc.device == device and model(options.get("context")).sample().isfinite().all()
+    assert td.fit(list(codes.to(device).split(100))).loc.device == device
+    td.train(model := td.TreeDensity(chain(4)).to(device), numbers, training=steps(3))
+    assert td.relative_entropy(td.project(model(), factor="gaussian")(), model(), num_samples=50).isfinite()
+    assert td.chow_liu(td.mutual_information(numbers.to(device))) == td.chow_liu(td.mutual_information(numbers))
+    td.report(model, numbers.to(device))
+
+
+def queries(device):
+    x = mixed_rows(300)
+    incomplete = with_gaps(x[:6], 0.3)
+    for structure in chain(4), [*chain(4), (0, 2), (1, 3)]:
+        model = td.fit(x, structure=structure, training=steps(0))
+        with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
+            model.save(Path(folder) / "model")
+            host, remote = (
+                each().with_tolerance(0.05) for each in (model, td.load(Path(folder) / "model", device=device))
+            )
+            assert_close(remote.log_prob(incomplete.to(device)).cpu(), host.log_prob(incomplete), atol=0.2, rtol=0)
+            given = remote.condition(incomplete.to(device))
+            assert_close(given.mean.cpu(), host.condition(incomplete).mean, atol=0.3, rtol=0)
+            assert given.sample((2,)).device == given.marginal(1).mean.device == device
+    frame = pd.DataFrame(with_gaps(x, 0.05).numpy(), columns=list("abcd"))
+    table = td.fit_table(frame, max_parents=1, device=device, training=steps(3))
+    assert table.impute(frame[:20]).notna().all(axis=None) and len(table.score(frame[:20])) == 20
+    assert (table.sample(5, given={"a": 1}, with_missing=True)["a"] == 1).all() and table.query("b")["std"] > 0
+
+
+def guide(device):
+    y = gaussian_chain(1, 20, dtype=torch.float32)[0].to(device)
+    zero, one = y.new_zeros(()), y.new_ones(())
+
+    def model():
+        scale = pyro.sample("scale", dist.LogNormal(zero, one))
+        z = pyro.sample("z", dist.Normal(torch.zeros_like(y), 3 * one).to_event(1))
+        pyro.factor("walk", dist.Normal(z[:-1], scale).log_prob(z[1:]).sum())
+        pyro.sample("y", dist.Normal(z, one).to_event(1), obs=y)
+
+    auto = td.AutoTree(model, setup_rounds=2)
+    assert pyro.infer.SVI(model, auto, pyro.optim.Adam({"lr": 0.01}), pyro.infer.Trace_ELBO()).step() < 100
+    assert auto.median()["z"].device == device
+
+
+def budgets(device):
+    x, codes = gaussian_chain(400, 10, dtype=torch.float32).to(device), code_chain(600, [2] * 10).to(device)
+    for data, options in (x, {}), (x, {"factor": "neural"}), (codes, {"discrete_factor": "logistic", "components": 4}):
+        short, long = (cost(lambda n=n: td.fit(data, training=steps(n), **options)) for n in (8, 16))  # noqa: B023
+        if data is x:  # a logistic fit of so few steps checks at every one
+            assert long["waits"] == short["waits"], "a training step waits for the device"
+            assert long["launches"] - short["launches"] < 8 * 200
+    assert cost(lambda: td.fit(codes))["launches"] < 300
+    shallow, deep = (td.TreeDensity(chain(size)).to(device) for size in (10, 30))
+    for job, launches_a_level in [
+        (lambda model: model().sample((50,)), 165),
+        (lambda model: model().rsample((50,)).sum().backward(), 170),
+        (lambda model: model().log_prob(model.loc.expand(50, -1)), 0.1),
+    ]:
+        few, many = cost(lambda: job(shallow)), cost(lambda: job(deep))  # noqa: B023
+        assert many["waits"] == few["waits"], "a level waits for the device"
+        assert many["launches"] - few["launches"] < 20 * launches_a_level, (many, few)
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    globals()[sys.argv[1]](simulation.install())

@@ -1,0 +1,18 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from torch.utils import backend_registration
+
+
+@pytest.mark.skipif(
+    not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"), reason="needs a newer torch"
+)
+@pytest.mark.parametrize("job", ["fits", "queries", "guide", "budgets"])
+def test_on_a_simulated_device(job, device):
+    if device.type != "cpu":
+        pytest.skip("there is a real one")
+    command = [sys.executable, "-m", "tests.device.jobs", job]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
