@@ -69,7 +69,7 @@ def test_whole_weights_are_repeats(estimator):
 def test_sparse_rows_are_counted_exactly(dense_rows, device):
     x = (torch.rand(5000, 1100) < 0.003).byte()
     x[len(x) - dense_rows :] = 1
-    counter = Counter(1100, len(x), device)
+    counter = gram.Counter(1100, len(x), device)
     for chunk in x.split(counter.chunk_rows):
         counter.add(chunk)
     assert torch.equal(counter.counts.triu(), (x.T.float() @ x.float()).int().triu())
