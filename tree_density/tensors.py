@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -10,7 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active
 from torch.utils.checkpoint import checkpoint
+
+# glibc hands freed memory back once it exceeds twice the largest block that it has freed, up to 32 MB. Without
+# this untouched block, every chunk of a loop would fault its pages in afresh, which can take half its time.
+np.empty(30 << 20, np.uint8)
 
 
 def as_tensor(data: Any, name: str) -> Tensor:
@@ -73,6 +78,52 @@ def recomputed(function: Callable[..., Any], *arguments: Any, if_: bool = True) 
     if if_ and torch.is_grad_enabled():
         return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
     return function(*arguments)
+
+
+def by_chunks(function: Callable[..., Tensor], step: int, rows: Sequence[Tensor], shared: Sequence[Tensor]) -> Tensor:
+    """`function(*rows, *shared)`, which gives a number for each row, `step` rows at a time.
+
+    It keeps no work for the backward pass, which does each chunk again. Only its arguments get gradients.
+    """
+    return _ByChunks.apply(function, step, len(rows), *rows, *shared)
+
+
+class _ByChunks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, function: Callable[..., Tensor], step: int, count: int, *tensors: Tensor) -> Tensor:
+        ctx.job, result = (function, step, count), None
+        ctx.save_for_backward(*tensors)
+        for span in spans(len(tensors[0]), step):
+            values = function(*(tensor[span] for tensor in tensors[:count]), *tensors[count:])
+            # A small result kept between large blocks would pin their memory.
+            result = values.new_empty(len(tensors[0])) if result is None else result
+            result[span] = values
+        assert result is not None
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        (function, step, count), tensors, goes_higher = ctx.job, ctx.saved_tensors, torch.is_grad_enabled()
+        totals = {at: torch.zeros_like(tensors[at]) for at, wanted in enumerate(ctx.needs_input_grad[3:]) if wanted}
+        for span in spans(len(gradient), step):
+            cuts = [span if at < count else ... for at in range(len(tensors))]
+            with torch.enable_grad():
+                parts = [tensor[cut] for tensor, cut in zip(tensors, cuts, strict=True)]
+                values = function(*parts)
+            if values.requires_grad:
+                wanted = [parts[at] for at in totals]
+                found = torch.autograd.grad(
+                    values, wanted, gradient[span], create_graph=goes_higher, materialize_grads=True
+                )
+                for (at, total), addend in zip(totals.items(), found, strict=True):
+                    total[cuts[at]] += addend
+        return None, None, None, *map(totals.get, range(len(tensors)))
+
+
+def is_transformed() -> bool:
+    """Whether a trace, a compiler, `torch.func` or forward differentiation is at work. They need plain operations."""
+    is_dual = torch.autograd.forward_ad._current_level >= 0
+    return torch.jit.is_tracing() or torch.compiler.is_compiling() or is_dual or _are_functorch_transforms_active()
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """A model's tensors at one moment, and how rows of data reach its factors."""
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -15,9 +16,11 @@ from ..factors.base import Factor, Given
 from ..factors.gaussian import LinearGaussian
 from ..factors.recorded import Recorded
 from ..inference.states import draw_states
-from ..tensors import index, per_chunk, recomputed
+from ..tensors import by_chunks, index, is_transformed, per_chunk
 from .layout import Layout
 from .propagation import Propagation
+
+_KEPT_CHUNKS = 2  # with more, the backward pass scores each again, and memory stays bounded
 
 
 class Term(NamedTuple):
@@ -112,6 +115,18 @@ class Factorisation:
         """The same factors, with the component known."""
         return replace(self, log_weights=None)
 
+    def tensors(self) -> list[Tensor]:
+        """Every tensor that a result may be differentiated by."""
+        own = [self.loc, self.scale] if self.log_weights is None else [self.loc, self.scale, self.log_weights]
+        return [*(tensor for term in self.terms for tensor in term.factor.tensors().values()), *own]
+
+    def with_tensors(self, tensors: Iterable[Tensor]) -> "Factorisation":
+        """The same model, with others in place of its `tensors()`."""
+        rest = iter(tensors)
+        factors = [term.factor.view({name: next(rest) for name in term.factor.tensors()}) for term in self.terms]
+        terms = [term._replace(factor=factor) for term, factor in zip(self.terms, factors, strict=True)]
+        return replace(self, terms=terms, loc=next(rest), scale=next(rest), log_weights=next(rest, None))
+
     def terms_of(self, nodes: np.ndarray) -> list[Term]:
         """The terms, cut down to `nodes`."""
         group, place = (array[nodes] for array in self.layout.homes)
@@ -172,23 +187,23 @@ class Factorisation:
 
     def log_prob(self, x: Tensor, context: Tensor | None) -> Tensor:
         """The log-density of each row of a matrix."""
-        is_hidden = self.log_weights is not None
-
-        def score(rows: Tensor, features: Tensor | None) -> Tensor:
-            data = self.columns(rows), self.context_columns(features)
-            if is_hidden:
-                return self.log_joint(*data).logsumexp(0)
-            return torch.stack([term.factor.log_prob(*term.read(*data)).sum(0) for term in self.terms]).sum(0)
-
-        is_large = is_hidden and x.numel() * self.layout.components > 1 << 22
-        chunks = self.chunks(x, context)
-        if is_large and not torch.is_grad_enabled():  # a small result kept between large blocks would pin their memory
-            scores = self.loc.new_empty(len(x))
-            for output, chunk in zip(scores.split(self.chunk_rows()), chunks, strict=True):
-                output.copy_(score(*chunk))
+        step = self.chunk_rows()
+        if len(x) <= _KEPT_CHUNKS * step or is_transformed():
+            scores = torch.cat([self._standard_log_prob(*chunk) for chunk in self.chunks(x, context)])
         else:
-            scores = torch.cat([recomputed(score, *chunk, if_=is_large) for chunk in chunks])
+
+            def score(rows: Tensor, features: Tensor, *tensors: Tensor) -> Tensor:
+                model = self.with_tensors(tensors) if torch.is_grad_enabled() else self
+                return model._standard_log_prob(rows, None if context is None else features)
+
+            scores = by_chunks(score, step, (x, x.new_empty(len(x), 0) if context is None else context), self.tensors())
         return scores - self.scale[: len(self)].log().sum()
+
+    def _standard_log_prob(self, x: Tensor, context: Tensor | None) -> Tensor:
+        data = self.columns(x), self.context_columns(context)
+        if self.log_weights is not None:
+            return self.log_joint(*data).logsumexp(0)
+        return torch.stack([term.factor.log_prob(*term.read(*data)).sum(0) for term in self.terms]).sum(0)
 
     def log_joint(self, columns: Tensor, context: Tensor | None) -> Tensor:
         """(components, rows): the log-density of each component together with each standardised row."""

@@ -25,8 +25,7 @@ def needs_noise(factor: Factor) -> bool:
 
 def with_gradients(model: Factorisation, columns: Tensor, noise: Tensor, context: Tensor | None) -> Tensor:
     """The standardised (variables, rows) draws `columns`, as a function of the parameters, noise and context."""
-    parameters = [tensor for term in model.terms for tensor in term.factor.tensors().values()]
-    return _Implicit.apply(model, columns.detach(), noise, noise[:0] if context is None else context, *parameters)
+    return _Implicit.apply(model, columns.detach(), noise, noise[:0] if context is None else context, *model.tensors())
 
 
 class _Implicit(torch.autograd.Function):
@@ -49,7 +48,7 @@ class _Implicit(torch.autograd.Function):
         with torch.enable_grad():
             # A derivative by an alias is partial, though the draws depend on the same tensors.
             noise, context, *parameters = aliases = [tensor.view_as(tensor) for tensor in causes]
-            terms, totals = _with_tensors(model.terms, parameters), None
+            terms, totals = model.with_tensors(parameters).terms, None
             wanted = [alias for alias, flag in zip(aliases, is_wanted, strict=True) if flag]
             for span in spans(columns.shape[1], model.chunk_rows(1 << 22)):
                 data = columns[:, span], noise[:, span], context[:, span] if len(context) else None
@@ -61,13 +60,6 @@ class _Implicit(torch.autograd.Function):
                 totals = found if totals is None else tuple(map(torch.add, totals, found))
         results = iter(totals or ())
         return None, None, *(next(results) if flag else None for flag in is_wanted)
-
-
-def _with_tensors(terms: list[Term], tensors: list[Tensor]) -> list[Term]:
-    rest = iter(tensors)
-    return [
-        term._replace(factor=term.factor.view({name: next(rest) for name in term.factor.tensors()})) for term in terms
-    ]
 
 
 def _linearised(

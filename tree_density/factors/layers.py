@@ -44,7 +44,7 @@ class Linear(nn.Module):
         """(nodes, inputs, rows) -> (nodes, outputs, rows)."""
         if self.weight is None:
             result = self.bias.expand(-1, -1, inputs.shape[2])
-        elif inputs.shape[1] == 1:
+        elif self.weight.shape[1:] == (1, 1):
             result = torch.addcmul(self.bias, self.weight, inputs)
         else:
             result = torch.baddbmm(self.bias, self.weight, inputs)
@@ -104,7 +104,10 @@ class Network(nn.Module):
             middles = torch.arange(1 - _RAMPS, _RAMPS, 2, dtype=hidden.dtype, device=hidden.device)[:, None]
             ranks = (given.inputs * 0.5**0.5).erf()[:, :, None] * _RAMPS
             hidden = hidden + self.ramps((ranks - middles).clamp_(-1, 1).flatten(1, 2))
-        return self.last(silu(self.second(silu(hidden))))
+        # In place, a chunk reuses memory that is in the cache, and takes no fresh pages.
+        is_spare = not hidden.requires_grad and self.first.weight is not None
+        hidden = self.second(silu(hidden, inplace=is_spare))
+        return self.last(silu(hidden, inplace=not hidden.requires_grad))
 
 
 def soft_clamp(values: Tensor, bound: float) -> Tensor:

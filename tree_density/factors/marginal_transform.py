@@ -4,12 +4,15 @@ A marginal transform is Johnson's S_U curve, which handles skew and heavy tails 
 rational-quadratic spline (Gregory and Delbourgo, 1982), which gets knots only where the data demand.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 KNOTS = 48
+_BULK_CELLS = 4096
 _TAIL = 6.0  # past the data, scores grow linearly for about this far, and then logarithmically
 _FARTHEST = 30.0  # in those units; beyond it a child of the value would overflow float32
 
@@ -126,10 +129,31 @@ def _segments(knots: Tensor, points: Tensor, axis: int) -> tuple[Tensor, ...]:
     width = t.diff()
     table = torch.stack([t[..., :-1], z[..., :-1], width, z.diff() / width, slope[..., :-1], slope[..., 1:]])
     edges = knots[..., axis, 1:].contiguous()
-    segment = torch.searchsorted(edges, points.detach().minimum(edges[..., -1:]).nan_to_num().contiguous())
+    segment = _bisect(edges, points.detach().minimum(edges[..., -1:]).nan_to_num().contiguous())
     return table.gather(-1, segment.clamp_(max=edges.shape[-1] - 1).expand(6, *segment.shape)).unbind()
+
+
+def _is_bulk(values: Tensor) -> bool:
+    """Whether several vectorised operations beat one that a CPU does cell by cell."""
+    return values.device.type == "cpu" and values.numel() > _BULK_CELLS
+
+
+def _bisect(edges: Tensor, points: Tensor) -> Tensor:
+    """`torch.searchsorted`, for points that do not pass the last edge."""
+    if not _is_bulk(points):
+        return torch.searchsorted(edges, points)
+    depth = (edges.shape[-1] - 1).bit_length()
+    edges = pad(edges, (0, (1 << depth) - edges.shape[-1]), value=math.inf)
+    found = torch.zeros_like(points, dtype=torch.long)
+    for level in reversed(range(depth)):
+        middles = edges[..., (1 << level) - 1 :: 2 << level]
+        found = torch.add(points > middles.gather(-1, found), found, alpha=2)
+    return found
 
 
 def _asinh(u: Tensor) -> tuple[Tensor, Tensor]:
     """asinh(u) and sqrt(1 + u^2), the reciprocal of its derivative."""
-    return u.asinh(), torch.hypot(u, u.new_ones(()))
+    root = torch.hypot(u, u.new_ones(()))
+    if u.requires_grad or not _is_bulk(u):
+        return u.asinh(), root
+    return u.abs().addcmul(u, u / (1 + root)).log1p_().copysign(u), root
