@@ -1,5 +1,6 @@
 """Streams, sparse matrices and several processes, against the same rows in one tensor."""
 
+import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import tree_density as td
 from tests.helpers import BRIEF, chain, code_chain, gaussian_chain, mean_score, mixed_rows, undirected, with_gaps
 from tree_density.data import sources, stream
+from tree_density.data.reading import read_rows
+from tree_density.data.supply import Supply
 from tree_density.information import binned
 
 
@@ -71,6 +74,27 @@ def test_a_sorted_stream_is_sampled_evenly(small_memory, options):
     x = mixed_rows(6000)
     model = td.fit(list(x[x[:, 1].argsort()].split(500)), training=BRIEF, device=x.device, **options)
     assert mean_score(model, x) > mean_score(td.fit(x, training=BRIEF), x) - 0.1
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_training_reads_each_row_of_a_sorted_stream_once_a_round(small_memory, weighted):
+    x = torch.arange(3000.0)[:, None] + 0.5
+    weights = 1.0 + (x[:, 0] > 1500) * weighted
+    rows, _ = read_rows([{"x": a, "weights": b} for a, b in zip(x.split(700), weights.split(700), strict=True)])
+    pools = [pool.values[:, 0] for pool in itertools.islice(Supply(rows).pools(rows.resident, 200), 18)]
+    assert all(abs(pool.mean() - weights @ x / weights.sum()) < 200 for pool in pools)
+    assert len(torch.cat(pools).unique()) >= (2400 if weighted else 3000)
+
+
+@pytest.mark.parametrize("options", [{}, {"components": 2}, {"components": 2, "factor": "gaussian"}])
+def test_a_stream_teaches_more_than_its_sample(monkeypatch, options):
+    monkeypatch.setattr(stream, "RESIDENT_BYTES", 0)
+    monkeypatch.setattr(stream, "RESIDENT_ROWS", 200)
+    x = torch.randn(6000, 2)
+    x[:, 1] = (4 * x[:, 0]).sin() + 0.2 * x[:, 1] if "factor" not in options else x[:, 1] + 3 * x[:, 0].sign()
+    options |= {"structure": [(0, 1)], "training": td.Training(max_steps=300)}
+    sample = read_rows([x])[0].values
+    assert mean_score(td.fit([x], **options), x) > mean_score(td.fit(sample, **options), x) + 0.01
 
 
 def test_sparse_rows_can_be_scored():
@@ -163,6 +187,9 @@ def test_two_processes_equal_one_and_fail_together(tmp_path):
         "missing": (with_gaps(gaussian_chain(1500, 4), 0.2), 400, closed),
         "mixed": (mixed_rows(5000)[:, :3], 1000, closed | {"structure": chain(3)}),
         "flow": (curved[curved[:, 0].argsort()], 1000, trained),
+        "flow mixture": (curved, 0, trained | {"components": 2, "structure": chain(3)}),
+        "mixture": (code_chain(1500, [2, 3, 2]), 500, {"components": 2, "structure": chain(3)}),
+        "logistic": (code_chain(3000, [2] * 4), 900, trained | {"discrete_factor": "logistic"}),
     }
     cases = {name: (x.cpu(), *rest) for name, (x, *rest) in cases.items()}
     torch.save(cases, tmp_path / "cases")
@@ -179,7 +206,7 @@ def test_two_processes_equal_one_and_fail_together(tmp_path):
         first, second, alone = td.load(tmp_path / f"{name}0"), td.load(tmp_path / f"{name}1"), td.fit(x, **options)
         assert_close(first.state_dict(), second.state_dict(), atol=0, rtol=0)
         assert undirected(first.structure) == undirected(alone.structure)
-        if name == "flow":
+        if "training" in options:
             assert mean_score(first, x) == pytest.approx(mean_score(alone, x), abs=0.05)
         else:
             assert_close(first().log_prob(x), alone().log_prob(x), atol=1e-5, rtol=0)

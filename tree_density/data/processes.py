@@ -49,6 +49,12 @@ class ProcessGroup:
                 distributed.all_reduce(contiguous, group=self.group)
                 tensor.copy_(contiguous)
 
+    def agreed(self, tensor: Tensor) -> Tensor:
+        """`tensor`, overwritten by the first rank's."""
+        if self.group is not None:
+            self.add(tensor if self.rank == 0 else tensor.zero_())
+        return tensor
+
     def gather(self, value: _Value) -> list[_Value]:
         values = [value] * self.size
         if self.group is not None:

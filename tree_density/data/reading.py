@@ -157,7 +157,7 @@ def _streamed(x: Any, weights: Any, context: Any, device: Device, processes: Pro
         return _checked_batches(source, is_borrowed=gives_batches(x))
 
     whole = Stream.of(batches, processes)
-    rows = whole.sample.to(device or (x.device if isinstance(x, Tensor) else "cpu"))
+    rows = whole.sample.to(device or (x.device if isinstance(x, Tensor) else whole.device or "cpu"))
     if rows.weights is not None:
         every = (
             [rows.weights]

@@ -19,11 +19,18 @@ class Whole(Protocol):
 
     processes: ProcessGroup
     length: int
+    local_length: int
     count: float
     """The number of rows, by weight."""
+    sample: "Rows"
+    share: float
+    """Of all the weight, this process's."""
 
     @property
     def summary(self) -> Summary: ...
+
+    def parts(self, like: "Rows") -> Iterator[tuple["Rows | None", float]]:
+        """This process's rows beyond the sample, as uniform samples; and the size of each over all processes."""
 
     def chunks(self, like: "Rows", size: int) -> Iterator["Rows"]:
         """This process's rows, with the schema, dtype and device of `like`."""

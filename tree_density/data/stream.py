@@ -1,9 +1,11 @@
 """Rows that are never all in memory.
 
 Statistics add, so counts and moments are summed over every batch of every rank. Whatever needs random
-access, such as ranks and minibatches, works on one uniform sample that stays resident.
+access works on one uniform sample that stays resident, and training goes on to further samples, one a pass.
 """
 
+import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -52,17 +54,16 @@ class Scan:
     keys: Tensor | None = None
     """A uniform number for each row of the sample, which holds the rows with the smallest."""
     length: int = 0
+    weight: float = 0.0
+    device: torch.device | None = None
 
     @classmethod
     def of(cls, batches: Iterator[Rows], seed: int) -> "Scan":
-        scan, generator, bound = cls(), torch.Generator().manual_seed(seed), 1.0
+        scan, bound = cls(), 1.0
         kept: list[Rows] = []
         keys: list[Tensor] = []
-        for batch in batches:
-            totals, fresh = (
-                Totals(batch.values),
-                torch.rand(len(batch), generator=generator, dtype=torch.float64, device="cpu"),
-            )
+        for batch, fresh in _keyed(batches, seed):
+            totals, scan.weight, scan.device = Totals(batch.values), scan.weight + batch.count, batch.device
             is_new = (
                 (totals.high > -np.inf)
                 & totals.has_missing
@@ -82,6 +83,13 @@ class Scan:
         if kept:
             scan.sample, scan.keys = _thinned(joined(kept), torch.cat(keys))
         return scan
+
+
+def _keyed(batches: Iterator[Rows], seed: int) -> Iterator[tuple[Rows, Tensor]]:
+    """With a uniform number for each row, which is the same in every pass that keeps the order."""
+    generator = torch.Generator().manual_seed(seed)
+    for batch in batches:
+        yield batch, torch.rand(len(batch), generator=generator, dtype=torch.float64, device="cpu")
 
 
 def resident_rows(rows: Rows) -> int:
@@ -106,6 +114,11 @@ class Stream:
     local_length: int
     count: float
     sample: Rows
+    largest_key: float
+    """In the sample."""
+    share: float
+    device: torch.device | None
+    """Of this rank's batches."""
     weight_scale: float = 1.0
 
     @classmethod
@@ -120,16 +133,31 @@ class Stream:
         assert summary is not None
         for scan in scans[1:]:
             summary.add(scan.totals)  # type: ignore[arg-type]
-        sample, _ = _thinned(joined([scan.sample for scan in scans]), torch.cat([scan.keys for scan in scans]))  # type: ignore[misc]
+        sample, keys = _thinned(joined([scan.sample for scan in scans]), torch.cat([scan.keys for scan in scans]))  # type: ignore[misc]
         summary.x, length = sample.values, sum(scan.length for scan in scans)
-        return cls(batches, processes, summary, length, local.length, length, sample)
+        share = local.weight / sum(scan.weight for scan in scans)
+        return cls(
+            batches, processes, summary, length, local.length, length, sample, float(keys.max()), share, local.device
+        )
+
+    def parts(self, like: Rows) -> Iterator[tuple[Rows | None, float]]:
+        """Each is a range of keys, and takes a pass. So a sorted stream trains as well as a shuffled one."""
+        unseen = self.length - len(self.sample)
+        count = math.ceil(unseen / len(self.sample))
+        for low, high in itertools.pairwise(np.linspace(self.largest_key, 1, count + 1)):
+            keyed = _keyed(self.batches(), self.processes.rank)
+            kept = [batch[((keys > low) & (keys <= high)).to(batch.device)] for batch, keys in keyed]
+            yield self._as(like, joined(kept)) if any(map(len, kept)) else None, unseen / count
+
+    def _as(self, like: Rows, batch: Rows) -> Rows:
+        weights = None if batch.weights is None else batch.weights * self.weight_scale
+        return replace(batch, schema=like.schema, dtype=like.dtype, weights=weights).to(like.device)
 
     def chunks(self, like: Rows, size: int) -> Iterator[Rows]:
         """Batches are joined or cut to `size` rows, since a wide product needs many rows to be worth its while."""
         seen, waiting = 0, []
         for batch in self.batches():
-            weights = None if batch.weights is None else batch.weights * self.weight_scale
-            waiting.append(replace(batch, schema=like.schema, dtype=like.dtype, weights=weights).to(like.device))
+            waiting.append(self._as(like, batch))
             seen += len(batch)
             if sum(map(len, waiting)) >= size:
                 *whole, last = joined(waiting).chunks(size)

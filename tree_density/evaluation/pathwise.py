@@ -40,9 +40,9 @@ class _Implicit(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         model, (columns, *causes), is_wanted = ctx.model, ctx.saved_tensors, ctx.needs_input_grad[2:]
-        parents = torch.cat([term.parents.flatten() for term in model.terms])
+        parents = torch.cat([term.parents.flatten() for term in model.terms]).cpu().numpy()
         children = torch.cat([term.nodes[:, None].expand_as(term.parents).flatten() for term in model.terms])
-        is_arrow = (parents := parents.cpu().numpy()) < len(model)
+        is_arrow = parents < len(model)
         arrows = Arrows(len(model), children.cpu().numpy()[is_arrow], parents[is_arrow], columns.device)
         slots, goes_higher = index(is_arrow.nonzero()[0], columns.device), torch.is_grad_enabled()
         with torch.enable_grad():

@@ -9,23 +9,25 @@ is kept holds the shifts of a fixed set.
 """
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from ..data.processes import ProcessGroup
 from ..data.rows import Rows
+from ..data.supply import Supply
 from ..evaluation.factorisation import Factorisation
 from ..factors.base import Batch, Given
 from ..factors.logistic import Logistic, log_prob_of
 from ..inference.states import draw_states
 from ..models.density import TreeDensity
 from ..randomness import normal, uniform
+from .ascent import Adam, annealed, ascend
+from .budget import grown_batch
 from .holdout import can_split, split
 from .spec import Spec
-from .train import Adam, annealed, ascend
 
 FEATURES = 64
 """The width of the decoder."""
@@ -33,11 +35,14 @@ _SIZES, _MOST_SHIFTS = (64, 256, 1024, 4096), 1 << 22
 _NEGLIGIBLE = 0.003  # nats a row: what a finer quadrature must gain
 _FREE, _LINEAR, _HIDDEN, _DECODER = range(4)
 _FIRST_PENALTIES = (0.0, 3.0, 3.0, 0.05)  # for each of those kinds of parameter, in nats over all the rows
+_MOST_STEPS = 3000  # unless the rows are too many to read in so few
 _TUNINGS, _TUNINGS_A_CHECK = 40, 5
 _TIE = 0.01  # nats a row: a thousand rows cannot tell nearer states apart, and the later one is the better bet
 
 
-def fit_logistic(blank: Callable[[int], TreeDensity], rows: Rows, held_out: Rows | None, spec: Spec) -> TreeDensity:
+def fit_logistic(
+    blank: Callable[[int], TreeDensity], rows: Rows, held_out: Rows | None, supply: Supply, spec: Spec
+) -> TreeDensity:
     """`blank` builds a model of some size. `"auto"` takes the fewest points that integrate as well as the most."""
     if held_out is None:
         rows, held_out = split(rows, spec.seed) if can_split(rows) else (rows, rows)
@@ -45,9 +50,9 @@ def fit_logistic(blank: Callable[[int], TreeDensity], rows: Rows, held_out: Rows
     sizes = [spec.components]
     if spec.components == "auto":
         sizes = [size for size in _SIZES if size * width <= _MOST_SHIFTS] or [_SIZES[0]]
-    objective = _PenalisedLikelihood(blank(min(2, sizes[-1])).factorisation(), rows, held_out, sizes[-1], spec)
+    objective = _PenalisedLikelihood(blank(min(2, sizes[-1])).factorisation(), rows, held_out, supply, sizes[-1], spec)
     steps = objective.steps
-    history = ascend(objective, objective.batches(), steps, -(-steps // _TUNINGS), spec, ProcessGroup())
+    history = ascend(objective, objective.batches(), steps, -(-steps // _TUNINGS), spec, supply.processes)
     if len(sizes) > 1 and not spec.is_late:
         scores = [objective.score(objective.best, held_out.sample(2048), size) for size in sizes]
         sizes = [size for size, score in zip(sizes, scores, strict=True) if score > max(scores) - _NEGLIGIBLE]
@@ -84,17 +89,23 @@ class _Decoded(NamedTuple):
 class _PenalisedLikelihood:
     """With a lasso on the parents' weights and a ridge on the decoder, whose strengths follow the held-out rows."""
 
-    def __init__(self, model: Factorisation, rows: Rows, held_out: Rows, components: int, spec: Spec) -> None:
+    def __init__(
+        self, model: Factorisation, rows: Rows, held_out: Rows, supply: Supply, components: int, spec: Spec
+    ) -> None:
         self.model, self.rows, self.held_out, self.is_mixed = model, rows, held_out, components > 1
         # The sizes follow from the data's shape alone, so that results repeat.
         width, options, like = int((rows.schema.array - 1).sum()), spec.training, model.loc
         is_forest = model.layout.structure.max_parents <= 1  # which leaves more to its components, and scores cheaply
         points = min(1024, max(256 if is_forest else 128, (1 << 17 if is_forest else 1 << 15) // width))
         self.points, dimensions = min(points, components), 8 if points > 128 else 5
-        self.batch_size = options.batch_size or max(1, int(min(rows.count, 256 if rows.count < 50_000 else 512)))
-        steps = int(min(400 + rows.count / 6, 3000, max(500, 1.8e8 / (self.batch_size * width))))
-        self.steps, self.rate = steps if options.max_steps is None else options.max_steps, options.learning_rate or 0.06
-        self.generator, self.graph_device = torch.Generator(rows.device).manual_seed(spec.seed), rows.device
+        usual, length = max(1, int(min(rows.count, 256 if rows.count < 50_000 else 512))), len(rows) + supply.unseen
+        batch_size = options.batch_size or grown_batch(usual, length, width + self.points, rows.device, _MOST_STEPS)
+        steps = max(min(400 + rows.count / 6, _MOST_STEPS, max(500, 1.8e8 / (usual * width))), length / batch_size)
+        self.steps = int(steps) if options.max_steps is None else options.max_steps
+        self.rate, self.supply, self.count = options.learning_rate or 0.06, supply, rows.count * length / len(rows)
+        self.batch_size = -(-batch_size // supply.processes.size)
+        self.generator = torch.Generator(rows.device).manual_seed(spec.seed)
+        self.graph_device = rows.device if supply.processes.size == 1 else None
         with torch.device("cpu"):
             self.sobol = torch.quasirandom.SobolEngine(dimensions, scramble=True, seed=0).draw(components).to(like).T
 
@@ -110,18 +121,18 @@ class _PenalisedLikelihood:
         tensors += [(tensor, _FREE) for tensor in (*first_layer, like.new_zeros(FEATURES))]
         self.shapes = [tensor.shape for tensor, _ in tensors]
         self.kinds = torch.cat([(torch.zeros_like(each, dtype=torch.long) + kind).flatten() for each, kind in tensors])
-        self.adam = Adam(torch.cat([tensor.detach().flatten() for tensor, _ in tensors]))
+        self.adam = Adam(supply.processes.agreed(torch.cat([tensor.detach().flatten() for tensor, _ in tensors])))
         self.penalties = like.new_tensor(_FIRST_PENALTIES)
-        self.strengths = self.penalties[self.kinds] / rows.count
+        self.strengths = self.penalties[self.kinds] / self.count
         self.best, self.checks, self.tunings = self.adam.average.clone(), held_out.sample(1024), 0
         self.start = self.record = self.score(self.best, self.checks, 2 * self.points)
 
-    def batches(self) -> Iterator[tuple[Tensor]]:
-        while True:
-            yield (self.rows.positions(self.batch_size, self.generator),)
+    def batches(self) -> Iterator[tuple[Tensor, Tensor | None]]:
+        return ((batch.values, batch.context) for batch in self.supply.batches(self.rows, self.batch_size))
 
-    def step(self, share: Tensor | float, *batch: Tensor) -> None:
-        gradient = self._gradient(self.adam.current, self.rows[batch[0]])
+    def step(self, share: Tensor | float, *batch: Any) -> None:
+        rows = replace(self.rows, values=batch[0], context=batch[1], weights=None)
+        self.supply.processes.add(gradient := self._gradient(self.adam.current, rows).mul_(self.supply.share))
         gradient.addcmul_(self.strengths, self._pull(self.adam.current, 1e-3), value=-1)
         self.adam.step(gradient, self.rate * annealed(share + 0.01 - 1 / self.steps))
 
@@ -196,8 +207,9 @@ class _PenalisedLikelihood:
         pull = self._pull(self.adam.average, 0.05)
         effects = self._gradient(self.adam.average, held_out) * pull / (self.adam.power + 1e-9)
         effects = torch.where(self.kinds == _DECODER, effects, effects * pull.abs())
-        self.penalties *= (-0.2 * self.penalties.new_zeros(4).index_add_(0, self.kinds, effects).sign()).exp()
-        self.strengths.copy_(self.penalties[self.kinds] / self.rows.count)
+        signs = self.supply.processes.agreed(self.penalties.new_zeros(4).index_add_(0, self.kinds, effects).sign())
+        self.penalties *= (-0.2 * signs).exp()
+        self.strengths.copy_(self.penalties[self.kinds] / self.count)
 
 
 def _total(batches: list[tuple[Tensor, Given]], logits: list[Tensor]) -> Tensor:

@@ -2,10 +2,12 @@ r"""Expectation-maximisation, which raises :math:`\sum_n w_n \log p(\text{observ
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from ..data.copies import distinct
 from ..data.rows import Rows
+from ..data.supply import Supply
 from ..factors.table import Table
 from ..information.counts import PairCounts
 from ..models.density import TreeDensity
@@ -21,6 +23,7 @@ _EXACT_PROGRESS = 1e-3  # nats in all for each parameter, whose noise alone is w
 _MIXTURE_PROGRESS = 2e-4  # nats a cell: a mixture's likelihood creeps up for hundreds of rounds
 _TRAINED_PROGRESS = 0.01  # nats a held-out row, for each variable that has missing cells
 _NEGLIGIBLE_SHARE = 0.035  # of a column's cells: rough draws of so few cannot move the fit
+_CREEPING_ROWS, _PASSES = 1 << 16, 5  # for a streamed mixture: first on so many rows, and then at most so often on all
 _COPIES, _COPIED_CELLS = 4, 1 << 24
 
 
@@ -71,6 +74,8 @@ def converge(estimate: Estimate, rows: Rows, held_out: Rows | None) -> Estimate:
             rounds = 0
     elif has_closed_form(estimate.fitted):
         rounds = _MIXTURE_ROUNDS if is_exact(estimate.fitted, rows) else _TRAINED_ROUNDS
+        if rounds == _MIXTURE_ROUNDS and Supply(rows).unseen:  # a little of the sample does the long creep
+            estimate, rounds = em(estimate, spec, rows.sample(_CREEPING_ROWS), None, rounds), _PASSES
     else:  # training is dear, so untrained models find the components
         estimate, rounds = em(estimate, spec.untrained, rows, None, 0 if estimate.fitted.history else rounds), 1
     return em(estimate, spec, rows, held_out, rounds)._replace(is_final=True)
@@ -100,7 +105,7 @@ def em(estimate: Estimate, spec: Spec, rows: Rows, held_out: Rows | None, rounds
     is_new = spec.structure != model.structure or spec.is_all_logistic(rows)  # so the first round must happen
     is_solved = not is_new and spec.present is None and has_closed_form(model)
     exactly, trains = is_solved and is_exact(model, rows), not (is_solved or is_rough)
-    rows = rows if exactly and not has_labels else rows.resident
+    supply, rows = Supply(rows), rows if exactly else rows.resident
     if exactly and rows.whole is None and not len(rows.schema.continuous):
         rows = distinct(rows)
     copies = 1 if is_rough or spec.is_all_logistic(rows) or rows.values.numel() * _COPIES > _COPIED_CELLS else _COPIES
@@ -112,27 +117,37 @@ def em(estimate: Estimate, spec: Spec, rows: Rows, held_out: Rows | None, rounds
     if exactly and not has_labels:
         progress = _EXACT_PROGRESS * complexity(model.structure, rows.schema)
     for number in range(rounds):
-        if (number or not is_new) and rows.processes.first(spec.is_late):
+        if (number or not is_new) and supply.processes.first(spec.is_late):
             break
         if exactly:
             if not last + progress < (last := _exact_round(model, rows, spec)):
                 break
             continue
+        is_last = number == rounds - 1
         if checks is not None:
             progress = _TRAINED_PROGRESS * max(1, rows.summary.has_missing.sum()) * (spec.present is None)
-            if not last + progress < (last := mean_log_likelihood(model, checks)):
-                break
+            if not last + progress < (last := supply.processes.first(mean_log_likelihood(model, checks))):
+                if not supply.unseen:
+                    break
+                is_last = True  # only the last round reads a stream through
         completed = draw(model, rows, completed, copies, has_labels)
         if trains and held_out is not None:
             drawn_held_out = draw(model, held_out, drawn_held_out, 1, has_labels)
         if searches:
             search = Search(completed, spec)
-            if (structure := search.best(spec, model.structure)) == spec.structure:
+            if (structure := supply.processes.first(search.best(spec, model.structure))) == spec.structure:
                 break
             spec = replace(spec, structure=structure)
-        updated = maximise(spec if spec.present is None else replace(spec, present=model), completed, drawn_held_out)
+        updated = maximise(
+            spec if spec.present is None else replace(spec, present=model),
+            completed,
+            drawn_held_out,
+            supply=replace(supply, complete=partial(draw, model, labelled=has_labels), is_limited=not is_last),
+        )
         if spec.present is not None or not (spec.is_late and model.history):  # cut short, a new one may be worse
             model = updated
+        if is_last:
+            break
     return Estimate(replace(estimate.spec, structure=spec.structure), model, completed, search)
 
 
@@ -143,8 +158,8 @@ def _exact_round(model: TreeDensity, rows: Rows, spec: Spec) -> float:
         expected = ExpectedRows(model, rows)
         for term in view.terms:
             solve(view, term, expected, rows.processes, spec.smoothing)
+        rows.processes.add(expected.log_likelihood, expected.counts)
         set_mixing(model, expected.counts)
-        rows.processes.add(expected.log_likelihood)
         return float(expected.log_likelihood)
     if (result := expected_counts(view, rows, spec)) is None:
         return -math.inf

@@ -89,9 +89,10 @@ class ExpectedRows:
     """
 
     def __init__(self, model: TreeDensity, rows: Rows) -> None:
-        cells = rows.values.numel() * min(model.components, 8)
+        length = len(rows) if rows.whole is None else rows.whole.local_length
+        cells = length * len(rows.schema) * min(model.components, 8)
         cells *= (model.structure.max_parents + 1) ** 2 if rows.has_missing else 1
-        is_small = rows.whole is None and cells <= _CACHED_CELLS
+        is_small = cells <= _CACHED_CELLS
         self.rows, self.view = rows, (model if is_small else copy.deepcopy(model)).factorisation()
         self.kept = list(self._blocks()) if is_small else None
 

@@ -12,6 +12,7 @@ from ..data.copies import without_repeats
 from ..data.processes import ProcessGroup
 from ..data.reading import read_rows
 from ..data.rows import Rows
+from ..data.supply import Supply
 from ..factors.base import Factor
 from ..information.penalties import Penalty
 from ..models.density import TreeDensity, rebuild
@@ -98,11 +99,7 @@ def fit(
     rows, held_out = read_rows(x, discrete, weights, context, validation, device, processes, domains)
     if rules := list(rules):
         spec, rows, held_out = _under_rules(rules, spec, rows, held_out)
-    model = fit_rows(spec, rows, held_out)
-    if processes.size > 1:
-        state = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
-        model = rebuild(*processes.first((model.description(), state)), spec.family).to(model.loc.device)
-    return model
+    return fit_rows(spec, rows, held_out)
 
 
 def _under_rules(rules: list[Rule], spec: Spec, rows: Rows, held_out: Rows | None) -> tuple[Spec, Rows, Rows | None]:
@@ -124,7 +121,22 @@ def _with_schema(schema: Schema, rows: Rows, held_out: Rows | None) -> tuple[Row
 
 def fit_rows(spec: Spec, rows: Rows, validation: Rows | None) -> TreeDensity:
     with _job(spec, rows, validation) as (spec, rows, validation):
-        return converge(select(spec, rows, validation), rows, validation).fitted
+        estimate = _agreed(select(spec, rows, validation), rows)
+        if estimate.is_final and Supply(rows).unseen and not rows.processes.first(spec.is_late):
+            estimate = Estimate(estimate.spec, estimate.model)  # it has seen only the sample
+        return _agreed(converge(estimate, rows, validation), rows).fitted
+
+
+def _agreed(estimate: Estimate, rows: Rows) -> Estimate:
+    """The first process's choices and model, so that rounding on different hardware cannot part their ways."""
+    if rows.processes.size == 1:
+        return estimate
+    spec, model = estimate.spec, estimate.model
+    choices = {name: getattr(spec, name) for name in ("max_parents", "components", "discrete_factor", "width")}
+    saved = model and (model.description(), {name: tensor.cpu() for name, tensor in model.state_dict().items()})
+    choices, structure, saved, is_final = rows.processes.first((choices, spec.structure, saved, estimate.is_final))
+    model = rebuild(*saved, spec.family).to(rows.device) if isinstance(saved, tuple) else None
+    return Estimate(replace(spec, structure=structure, **choices), model, None, estimate.search, is_final)
 
 
 def learn_structure(
@@ -258,7 +270,8 @@ def train(
             fresh = judge.ranked(initialise(spec, judge.rows))
             candidates += [fresh] * _is_alike(fresh.estimate.fitted, model)
         if judge.best(candidates, 2).estimate is present:
-            trained = judge.best([candidates[0], judge.finished(present)], 0).estimate.fitted
+            further = converge(present, judge.rows.standing_for(rows.whole), judge.held_out)
+            trained = judge.best([candidates[0], judge.scored(further)], 0).estimate.fitted
         else:
             trained = converge(initialise(spec, rows), rows, held_out).fitted
         model.load_state_dict(trained.state_dict())

@@ -24,8 +24,8 @@ def can_split(rows: Rows) -> bool:
     return min(rows.resident_count, 10 * len(rows)) >= _FEWEST_TO_SPLIT
 
 
-def split(rows: Rows, seed: int) -> tuple[Rows, Rows]:
-    """Hold out a fifth of the rows, and at most `MAX_HELD_OUT`. The training part is `rows`, less their weight.
+def split(rows: Rows, seed: int, most: int = MAX_HELD_OUT) -> tuple[Rows, Rows]:
+    """Hold out a fifth of the rows, up to `most`. The training part is `rows`, less their weight.
 
     Whole weights are counts, so some of a row's copies can be held out. Any other row goes to one side
     whole, unless it is a point mass.
@@ -33,13 +33,13 @@ def split(rows: Rows, seed: int) -> tuple[Rows, Rows]:
     rows, generator = rows.resident, torch.Generator(rows.device).manual_seed(seed)
     weights = rows.row_weights
     if rows.copies > 1:  # the completions of one row stay together
-        kept, held_out = split(replace(rows[:: rows.copies], weights=weights[:: rows.copies] * rows.copies), seed)
+        kept, held_out = split(replace(rows[:: rows.copies], weights=weights[:: rows.copies] * rows.copies), seed, most)
         return replace(rows, weights=kept.row_weights.repeat_interleave(rows.copies) / rows.copies), held_out
     if not weights.frac().any():
-        held = rows.positions(max(1, min(round(rows.count) // 5, MAX_HELD_OUT)), generator)
+        held = rows.positions(max(1, min(round(rows.count) // 5, most)), generator)
         left = weights.index_add(0, held, weights.new_full(held.shape, -1))
         return replace(rows, weights=left), replace(rows[held], weights=None)
-    size = max(1, min(len(rows) // 5, round(MAX_HELD_OUT * len(rows) / rows.count)))
+    size = max(1, min(len(rows) // 5, round(most * len(rows) / rows.count)))
     shares = torch.zeros_like(weights).index_fill_(0, replace(rows, weights=None).positions(size, generator), 1)
     shares = shares.where(weights < POINT_MASS, size / len(rows))
     return replace(rows, weights=weights * (1 - shares)), replace(rows, weights=weights * shares).weighty()

@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 
 from ..data.processes import ProcessGroup
 from ..data.rows import Rows
+from ..data.supply import Supply
 from ..data.units import grid_steps, robust_units
 from ..evaluation.factorisation import Factorisation, Term
 from ..factors.base import SMALLEST_SCALE, Batch, Given, Statistic
@@ -27,6 +28,7 @@ from ..models.density import TreeDensity
 from ..randomness import uniform
 from ..schema import Summary
 from ..tensors import index, per_chunk, spans
+from .budget import Budget
 from .continuous_mixture import fit_logistic
 from .holdout import can_split, split
 from .spec import Spec
@@ -45,10 +47,16 @@ class Block(NamedTuple):
     """(variables, slots + 1, slots + 1, rows): within each family, if missing cells hold their posterior means."""
 
 
-def maximise(spec: Spec, rows: Rows, held_out: Rows | None = None, counts: PairCounts | None = None) -> TreeDensity:
-    """A new model for complete or completed rows. The `counts` of their pairs save a pass over them."""
+def maximise(
+    spec: Spec, rows: Rows, held_out: Rows | None = None, counts: PairCounts | None = None, supply: Supply | None = None
+) -> TreeDensity:
+    """A new model for complete or completed rows. The `counts` of their pairs save a pass over them.
+
+    Completed rows no longer know where they came from, so an E step names their `supply`.
+    """
+    supply = supply or Supply(rows)
     if spec.is_all_logistic(rows):
-        return fit_logistic(partial(_blank_model, spec, rows), rows, held_out, spec)
+        return fit_logistic(partial(_blank_model, spec, rows), rows.resident, held_out, supply, spec)
     model = _blank_model(spec, rows, spec.components) if spec.present is None else copy.deepcopy(spec.present)
     view, to_train = model.factorisation(), []
     is_observed = observed_cells(rows) if spec.uses_available_cases else None
@@ -67,10 +75,11 @@ def maximise(spec: Spec, rows: Rows, held_out: Rows | None = None, counts: PairC
     if rows.labels is not None:
         set_mixing(model, rows.labels.bincount(rows.row_weights, model.components))
     if to_train:
-        tasks, transforms = _tasks(view, to_train, rows, spec)
-        if spec.training.max_steps != 0 and (held_out is not None or can_split(rows)):
-            parts = split(rows, spec.seed) if held_out is None else (rows.resident, held_out)
-            model.history = train_nodes(view, tasks, transforms, *parts, spec, rows.processes)
+        budget = Budget.of(to_train, rows, supply, spec)
+        tasks, transforms = _tasks(view, to_train, rows, spec, budget.batch_size // supply.processes.size)
+        if budget.steps and (held_out is not None or can_split(rows)):
+            parts = split(rows, spec.seed, budget.held_out) if held_out is None else (rows.resident, held_out)
+            model.history = train_nodes(view, tasks, transforms, *parts, supply, budget, spec)
     return model
 
 
@@ -151,7 +160,9 @@ def _needed_cells(term: Term, is_observed: Tensor) -> Tensor:
     return torch.where((is_observed[family].all(1).sum(1) >= least)[:, None], family, family[:, :1])
 
 
-def _tasks(view: Factorisation, terms: list[Term], rows: Rows, spec: Spec) -> tuple[list[Task], Curve | None]:
+def _tasks(
+    view: Factorisation, terms: list[Term], rows: Rows, spec: Spec, batch_size: int
+) -> tuple[list[Task], Curve | None]:
     """The nodes to train, in blocks that fit the cache. Unless they are `spec.present`, each gets its start.
 
     The transforms by which networks read their parents come too, if they are new.
@@ -177,7 +188,7 @@ def _tasks(view: Factorisation, terms: list[Term], rows: Rows, spec: Spec) -> tu
     steps[rows.schema.recorded] = 0  # these are scored and read as they were recorded
     tasks = []
     for term in terms:
-        width = 256 * (term.factor.cost + term.parents.shape[1] + view.layout.context_size)
+        width = max(256, batch_size // 2) * (term.factor.cost + term.parents.shape[1] + view.layout.context_size)
         sizes = [span.stop - span.start for span in spans(len(term.nodes), per_chunk(width, rows.device, 1 << 20))]
         tasks += [_task(block, steps, sample, spec.uses_available_cases) for block in term.split(sizes)]
     sample = sample.scored(transforms)

@@ -1,107 +1,34 @@
-"""The one gradient loop, and its usual objective: the log-likelihood, node by node."""
+"""The usual objective of gradient training: the log-likelihood, node by node."""
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..data.processes import ProcessGroup
 from ..data.rows import Rows
+from ..data.supply import Supply, shuffled
 from ..evaluation.factorisation import Factorisation, Term
 from ..factors.base import Given, ScoredGiven
 from ..factors.flow import Flow
 from ..factors.layers import WIDE
 from ..factors.marginal_transform import Curve
-from ..launches import replayed
-from ..progress import progress_bar
-from ..randomness import generator, uniform
-from ..tensors import per_chunk
-from .holdout import MAX_HELD_OUT
+from ..randomness import uniform
+from ..tensors import per_chunk, spans
+from .ascent import Adam, History, annealed, ascend
+from .budget import Budget
 from .spec import Spec
 
 _POOL_CELLS, _POOL_STEPS = 1 << 26, 250
-_MOST_CELLS, _CHECKED_CELLS = 200_000_000, 1 << 20  # that training reads by default, and that each check does
-_MOST_PRODUCTS = 5e11  # rows times parameters, likewise
-_MANY_NODES = 256  # their steps are dear, so they get small batches and a high rate
 _CHECK_EVERY = 25
 _PATIENCE = 3  # checks without progress before a node's learning rate is cut
 _CUT, _CUTS = 0.3, 3  # a node stops at its third cut
-_PROGRESS = 1e-3  # nats a row
 _SURPRISE = 30.0  # nats below the median row
 _EVIDENCE = 3.0  # nats over all held-out rows
 _CLIP = 5.0  # of a node's gradient: one outlier's would swamp Adam's memory for hundreds of steps
-
-History = list[tuple[int, float]]
-"""Steps, with the held-out rows' mean gain over the start by then, in nats."""
-
-
-class Objective(Protocol):
-    @property
-    def graph_device(self) -> torch.device | None:
-        """Where its steps run, if they are known to be fit for `replayed`."""
-
-    def step(self, share: Any, *batch: Any) -> None:
-        """One update, with `share` of the steps still to come."""
-
-    def check(self, is_last: bool) -> tuple[float, bool]:
-        """Score the held-out rows and keep the best state. Give the gain so far, and whether to go on."""
-
-
-def ascend(
-    objective: Objective,
-    batches: Iterator[Sequence[Tensor | None]],
-    steps: int,
-    check_every: int,
-    spec: Spec,
-    processes: ProcessGroup,
-) -> History:
-    """Step until `steps`, the deadline, or the objective's own stop."""
-    if not steps or processes.first(spec.is_late):
-        return []
-    history, device = [(0, 0.0)], objective.graph_device
-    update = objective.step if device is None else replayed(objective.step, device)
-    with progress_bar(steps, "training", spec.training.progress) as bar:
-        for step, batch in enumerate(batches, 1):
-            update(1 - (step - 1) / steps, *batch)
-            bar.update()
-            is_due = step % check_every == 0
-            is_last = step == steps or ((is_due or processes.size == 1) and processes.first(spec.is_late))
-            if is_due or is_last:
-                gain, goes_on = objective.check(is_last)
-                history.append((step, gain))
-                if is_last or not goes_on:
-                    break
-    return history
-
-
-def annealed(share: Tensor | float) -> Tensor | float:
-    """What multiplies the learning rate: it falls to 0 over the second half of the steps."""
-    return (2 * share).clamp(max=1) if isinstance(share, Tensor) else min(1.0, 2 * share)
-
-
-class Adam:
-    """Adam's ascent on one tensor, with a warm-up, and Polyak averaging of its path."""
-
-    def __init__(self, start: Tensor, memory: float = 0.99) -> None:
-        self.current, self.average, self.memory = start.clone(), start.clone(), memory
-        self.steps = start.new_zeros((), dtype=torch.float64)  # a replayed step cannot count on the host
-        self.momentum, self.power = torch.zeros_like(start), torch.zeros_like(start)
-
-    def step(self, gradient: Tensor, rate: Tensor | float) -> None:
-        step = self.steps.add_(1)
-        self.momentum.lerp_(gradient, 0.1)
-        self.power.lerp_(gradient.square_(), 1 - self.memory)
-        rate = rate * ((step / 10).clamp(max=1) * (1 - self.memory**step).sqrt() / (1 - 0.9**step))
-        self.current.addcdiv_(self.momentum * rate, self.power.sqrt().add_(1e-8))
-        self.average.lerp_(self.current, (5 / (step + 4)).clamp(min=0.02).to(self.current.dtype))
-
-    def keep(self, rows: Tensor) -> None:
-        for name in "current", "average", "momentum", "power":
-            setattr(self, name, getattr(self, name)[rows])
 
 
 class Columns(NamedTuple):
@@ -177,37 +104,20 @@ def train_nodes(
     transforms: Curve | None,
     rows: Rows,
     held_out: Rows,
+    supply: Supply,
+    budget: Budget,
     spec: Spec,
-    processes: ProcessGroup,
 ) -> History:
-    """Train the factors of `tasks` in place. Every process holds the same `rows`, and steps on its share of them."""
-    options, count, device = spec.training, max(1, int(rows.count)), rows.device
-    nodes = sum(len(task.term.nodes) for task in tasks)
-    batch_size = 128 if count < 2000 or nodes > _MANY_NODES else 256 if count < 30_000 or spec.width > 32 else 512
-    batch_size = -(-min(count, options.batch_size or batch_size) // processes.size)
-    parameters = sum(tensor.numel() for task in tasks for tensor in task.parameters.values())
-    affordable = min(_MOST_CELLS / nodes, _MOST_PRODUCTS / max(parameters, 1)) / batch_size
-    steps = int(min(5000, 500 + count / 8, max(1000, affordable)))
-    steps = steps if options.max_steps is None else options.max_steps
-    if processes.size > 1:
-        for tensor in (tensor for task in tasks for tensor in task.term.factor.tensors().values()):
-            if tensor.is_floating_point():
-                processes.add(tensor.mul_(processes.rank == 0))  # so that all start alike
-        rows = rows.weighty()
-        rows = rows[processes.rank % len(rows) :: processes.size]
-    cumulative = None if rows.weights is None else rows.weights.cumsum(0)
-
-    def draw(size: int) -> Rows:
-        """One row from each of `size` equal strata: every row once, if that is how many there are."""
-        strata = torch.arange(size, device=device, dtype=torch.float64)
-        points = (strata + uniform(strata)) * (rows.count / size * (1 - 1e-12))
-        return rows[points.long() if cumulative is None else torch.searchsorted(cumulative, points)]
-
-    checks = Columns.of(view, held_out.sample(min(2 * MAX_HELD_OUT, max(512, _CHECKED_CELLS // nodes))), transforms)
-    rate = options.learning_rate or (0.02 if nodes > _MANY_NODES else 0.01) * 32 / spec.width
+    """Train the factors of `tasks` in place, on `rows` and then on the rest of their `supply`."""
+    processes, device, steps = supply.processes, rows.device, budget.steps
+    batch_size = -(-budget.batch_size // processes.size)
+    for tensor in (tensor for task in tasks for tensor in task.term.factor.tensors().values()):
+        if tensor.is_floating_point():
+            processes.agreed(tensor)
+    checks = Columns.of(view, held_out.sample(budget.checked), transforms)
     # A flow's network sees only normal scores, so a wide one can train in float32, twice as fast.
     dtype = torch.float32 if spec.family is Flow and spec.width >= WIDE else view.loc.dtype
-    blocks = [_Block(task, checks, rate, dtype, processes) for task in tasks if task.parameters]
+    blocks = [_Block(task, checks, budget, dtype, supply) for task in tasks if task.parameters]
     if not blocks:
         return []
     is_own = all(
@@ -216,17 +126,19 @@ def train_nodes(
     objective = _Nodes(blocks, device if is_own and processes.size == 1 else None)
     # Rows are prepared in pools. One that holds every row serves until its noise should be renewed.
     width = sum(tensor[..., 0].numel() for block in blocks for tensor in block.held_out)
-    pool = max(batch_size, min(count, _POOL_CELLS // width, _POOL_STEPS * batch_size, steps * batch_size))
-    epochs = -(-_POOL_STEPS * batch_size // pool) if pool == count and spec.source is None else 1
+    count = max(1, int(rows.count) // processes.size)
+    pool = min(count, _POOL_CELLS // width, _POOL_STEPS * min(batch_size, 512), steps * batch_size)
+    pool = max(pool, batch_size)
+    epochs = -(-_POOL_STEPS * batch_size // pool) if pool == count and not (spec.source or supply.unseen) else 1
+    pools = supply.pools(rows, pool, batch_size) if spec.source is None else map(spec.source, itertools.repeat(pool))
 
     def batches() -> Iterator[list[Tensor]]:
-        while True:
-            columns = Columns.of(view, (spec.source or draw)(pool), transforms)
+        for drawn in pools:
+            columns = Columns.of(view, drawn, transforms)
             for block in objective.active:
                 block.pool = block.prepare(columns)
             for _ in range(epochs):
-                order = torch.randperm(pool, device=device, generator=generator(device))
-                for chosen in order.split(batch_size)[: pool // batch_size]:
+                for chosen in shuffled(drawn, batch_size):
                     prepared = (tensor for block in objective.active for tensor in block.pool)
                     yield [tensor.gather(-1, chosen.expand(*tensor.shape[:-1], -1)) for tensor in prepared]
 
@@ -256,15 +168,16 @@ class _Nodes:
 class _Block:
     """Adam on one (nodes, parameters) matrix, so that each node's rate, best state and stop cost no loop."""
 
-    def __init__(self, task: Task, held_out: Columns, rate: float, dtype: torch.dtype, processes: ProcessGroup) -> None:
-        self.task, self.dtype, self.processes = task, dtype, processes
+    def __init__(self, task: Task, held_out: Columns, budget: Budget, dtype: torch.dtype, supply: Supply) -> None:
+        self.task, self.progress, self.dtype = task, budget.progress, dtype
+        self.processes, self.share = supply.processes, supply.share
         self.parameters = task.parameters
         self.start = torch.cat([tensor.detach().reshape(len(tensor), -1) for tensor in self.parameters.values()], 1)
         self.start = self.start.to(dtype)
         self.held_out = self.pool = self.prepare(held_out)
         self.factor = task.term.select(torch.arange(len(self.start), device=self.start.device), dtype).factor
         self.adam, self.best = Adam(self.start), self.start.clone()
-        self.rate = self.start.new_full((len(self.start), 1), rate)
+        self.rate = self.start.new_full((len(self.start), 1), budget.rate)
         self.active = torch.arange(len(self.start), device=self.start.device)
         self.stalls, self.cuts = torch.zeros_like(self.active), torch.zeros_like(self.active)
         self.whole = self.factor, self.held_out
@@ -290,17 +203,18 @@ class _Block:
     def _held_out_scores(self, matrix: Tensor) -> Tensor:
         factor = self.factor.view(self._unpack(matrix))
         step = per_chunk(len(matrix) * factor.cost, matrix.device, least=256)
-        chunks = zip(*(tensor.split(step, -1) for tensor in self.held_out[:-1]), strict=True)
-        scores = torch.cat([factor.prepared_log_prob(*chunk) for chunk in chunks], 1)
+        scores = torch.zeros_like(self.held_out[-1], memory_format=torch.contiguous_format)
+        for span in spans(scores.shape[1], step)[self.processes.rank :: self.processes.size]:
+            scores[:, span] = factor.prepared_log_prob(*(tensor[..., span] for tensor in self.held_out[:-1]))
         self.processes.add(scores)  # so that every rank decides alike
-        return scores / self.processes.size
+        return scores
 
     def step(self, pace: Tensor | float, *prepared: Tensor) -> None:
         *batch, counts = prepared
         with torch.enable_grad():
             current = self.adam.current.detach().requires_grad_()
             scores = self.factor.view(self._unpack(current)).prepared_log_prob(*batch)
-            (gradient,) = torch.autograd.grad(scores, current, counts / (counts.shape[1] * self.processes.size))
+            (gradient,) = torch.autograd.grad(scores, current, counts * (self.share / counts.shape[1]))
         self.processes.add(gradient.nan_to_num_(0, 0, 0))
         gradient *= (_CLIP / gradient.norm(dim=1, keepdim=True)).clamp(max=1)
         self.adam.step(gradient, self.rate * pace)
@@ -312,7 +226,7 @@ class _Block:
         record = self.best_score[self.active]
         self.best[self.active] = torch.where((score > record)[:, None], self.adam.average, self.best[self.active])
         self.best_score[self.active] = torch.maximum(score, record)
-        self.stalls = (self.stalls + 1) * ~(score > record + _PROGRESS)
+        self.stalls = (self.stalls + 1) * ~(score > record + self.progress)
         cut = self.stalls >= _PATIENCE
         self.rate.copy_(torch.where(cut[:, None], self.rate * _CUT, self.rate))
         self.stalls, self.cuts = self.stalls * ~cut, self.cuts + cut

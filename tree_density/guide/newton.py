@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from ..fitting.train import Adam
+from ..fitting.ascent import Adam
 from ..randomness import generator, normal
 from .curvature import Curvature
 from .gaussian import Gaussian
