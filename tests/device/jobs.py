@@ -46,7 +46,7 @@ def fits(device):
         assert model.loc.device == device and model(options.get("context")).sample().isfinite().all()
     assert td.fit(list(codes.to(device).split(100))).loc.device == device
     td.train(model := td.TreeDensity(chain(4)).to(device), numbers, training=steps(3))
-    assert td.relative_entropy(td.project(model(), factor="gaussian")(), model(), num_samples=50).isfinite()
+    assert td.relative_entropy(td.approximate(model(), factor="gaussian", num_samples=300)(), model(), num_samples=50).isfinite()
     assert td.chow_liu(td.mutual_information(numbers.to(device))) == td.chow_liu(td.mutual_information(numbers))
     td.report(model, numbers.to(device))
 

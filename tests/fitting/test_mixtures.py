@@ -170,7 +170,7 @@ def test_many_components_learn_a_continuous_cause(max_parents):
 
 @pytest.mark.parametrize("is_given", [False, True])
 def test_many_parents_get_a_logistic_factor(is_given):
-    x = torch.randint(2, (6000, 13)).double()
+    x = torch.randint(2, (24_000, 13)).double()
     chance = (1.5 * (x[:, :12] - 0.5).sum(1)).sigmoid()
     x[:, 12] = torch.bernoulli(chance)
     truth = Bernoulli(chance).log_prob(x[:, 12])[4000:].mean() - 12 * math.log(2)

@@ -1,7 +1,6 @@
 """`Factor`: a whole family of conditionals in one module."""
 
 import contextlib
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, TypeVar
@@ -234,8 +233,9 @@ _Module = TypeVar("_Module", bound=nn.Module)
 
 
 def _view(module: _Module, tensors: Mapping[str, Tensor], prefix: str) -> _Module:
-    view = copy.copy(module)
-    vars(view).update(
+    view = object.__new__(type(module))  # `copy.copy` is slower, and cannot be compiled
+    view.__dict__.update(
+        module.__dict__,
         _parameters={name: tensors.get(prefix + name, old) for name, old in module._parameters.items()},
         _buffers={name: tensors.get(prefix + name, old) for name, old in module._buffers.items()},
         _modules={
