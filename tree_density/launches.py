@@ -8,15 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .randomness import generator
-
 _EAGER_CALLS = 3  # libraries load their kernels on first use, which a capture forbids
 
 
 def replayed(step: Callable[..., None], device: torch.device) -> Callable[..., None]:
     """`step`, through a CUDA graph where that is possible.
 
-    It must never wait for the device, and must change its state in place for as long as the shapes of its
+    It must never draw or wait for the device, and must change its state in place for as long as the shapes of its
     arguments stay the same. These are tensors, None, and floats, which may reach it as scalar tensors.
     """
     # During a capture, another thread's draw from the global stream would raise.
@@ -51,8 +49,6 @@ class _Graph:
             None if each is None else (each if isinstance(each, Tensor) else scalar).clone() for each in arguments
         ]
         self.graph = torch.cuda.CUDAGraph()
-        if (source := generator(self.device)) is not None:
-            self.graph.register_generator_state(source)
         with torch.cuda.graph(self.graph, stream=_stream(self.device), capture_error_mode="thread_local"):
             self.step(*self.inputs)
 

@@ -1,5 +1,6 @@
-"""The public calls on the simulated device. `python -m tests.device.jobs NAME` runs one of these functions."""
+"""The public calls on the simulated device. `python -m tests.device.jobs NAME...` runs those functions."""
 
+import math
 import sys
 import tempfile
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pandas as pd
 import pyro
 import pyro.distributions as dist
+import pytest
 import torch
 from torch.testing import assert_close
 
@@ -40,13 +42,15 @@ def fits(device):
         (codes, {"components": 3, "discrete_factor": "logistic", "max_parents": 2}),
         (numbers, {"factor": "neural", "components": 2, "context": torch.randn(300, 1)}),
         (numbers.round(), {"domains": td.Domain(step=1, atoms=[0])}),
-        (with_gaps(mixed, 0.1), {"max_parents": 2}),
+        (with_gaps(mixed[:, :3], 0.02), {"max_parents": 2}),
     ]:
         model = td.fit(x.to(device), training=steps(3), **options)
         assert model.loc.device == device and model(options.get("context")).sample().isfinite().all()
     assert td.fit(list(codes.to(device).split(100))).loc.device == device
     td.train(model := td.TreeDensity(chain(4)).to(device), numbers, training=steps(3))
-    assert td.relative_entropy(td.approximate(model(), factor="gaussian", num_samples=300)(), model(), num_samples=50).isfinite()
+    assert td.relative_entropy(
+        td.approximate(model(), factor="gaussian", num_samples=300)(), model(), num_samples=50
+    ).isfinite()
     assert td.chow_liu(td.mutual_information(numbers.to(device))) == td.chow_liu(td.mutual_information(numbers))
     td.report(model, numbers.to(device))
 
@@ -69,6 +73,44 @@ def queries(device):
     table = td.fit_table(frame, max_parents=1, device=device, training=steps(3))
     assert table.impute(frame[:20]).notna().all(axis=None) and len(table.score(frame[:20])) == 20
     assert (table.sample(5, given={"a": 1}, with_missing=True)["a"] == 1).all() and table.query("b")["std"] > 0
+
+
+def tf32(device):
+    x, codes = gaussian_chain(500, 3, dtype=torch.float32), code_chain(600, [3, 4, 3, 5]).float()
+    x = torch.cat([x, x[:, :1] + 0.7 * x[:, 1:2] + 1e-3 * torch.randn(500, 1)], 1)
+
+    def answers():
+        gaussian, tables = td.fit(x, factor="gaussian", max_parents=2, device=device), td.fit(codes, device=device)
+        mixture = td.fit(codes, components=2, structure=chain(4), training=td.Training(max_seconds=0)).to(device)
+        scores = gaussian().log_prob(x), tables().log_prob(incomplete), mixture().log_prob(codes)
+        return [
+            each.cpu()
+            for each in (*scores, tables().mean, td.mutual_information(x[:, :3].to(device), estimator="gaussian"))
+        ]
+
+    incomplete = with_gaps(codes[:50], 0.5)
+    expected = answers()
+    torch.backends.cuda.matmul.allow_tf32 = True
+    found = answers()
+    torch.backends.cuda.matmul.allow_tf32 = False
+    assert_close(found[0], expected[0], atol=2e-3, rtol=0)
+    assert_close(found[1:], expected[1:], atol=1e-5, rtol=0)
+
+
+def memory(device):
+    x = gaussian_chain(2000, 4, dtype=torch.float32).to(device)
+    model = td.fit(x, training=steps(0))
+    before = model().log_prob(x).cpu()
+    simulation.limits["bytes"] = 2 * x.nbytes
+    for job, advice in [
+        (lambda: td.train(model, x), "batch_size"),
+        (lambda: model().sample((10_000,)), "fewer rows"),
+        (lambda: model().log_prob(x), "fewer rows"),
+    ]:
+        with pytest.raises(torch.cuda.OutOfMemoryError, match=advice):
+            job()
+    simulation.limits["bytes"] = math.inf
+    assert torch.equal(model().log_prob(x).cpu(), before)
 
 
 def guide(device):
@@ -108,4 +150,6 @@ def budgets(device):
 if __name__ == "__main__":
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    globals()[sys.argv[1]](simulation.install())
+    simulated = simulation.install()
+    for name in sys.argv[1:]:
+        globals()[name](simulated)

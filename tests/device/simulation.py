@@ -6,6 +6,7 @@ undone, so it needs a process of its own.
 
 import collections
 import contextlib
+import math
 
 import torch
 from torch.utils import backend_registration
@@ -15,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from tree_density.information import gram
 
 NAME = "simulated"
-counts = collections.Counter()
+counts, limits = collections.Counter(), {"bytes": math.inf}
 
 _WAITS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "bincount", "_linalg_check_errors"}
 _WAITS |= {"_unique2", "unique_consecutive", "unique_dim", "_linalg_eigh", "_linalg_svd", "allclose", "is_nonzero"}
@@ -77,6 +78,13 @@ def _enforce_rules(kernel, name, args, kwargs):
     counts["waits"] += name in _WAITS or is_masked or is_unsized
 
 
+def _rounded(factor):
+    """To the ten bits of TF32."""
+    return (
+        (factor.view(torch.int32) + 0x1000 & ~0x1FFF).view(torch.float32) if factor.dtype == torch.float32 else factor
+    )
+
+
 def _launch(kernel, *args, **kwargs):
     name, target = kernel._schema.name.split("::")[1].rstrip("_"), kwargs.get("device")
     is_remote = target is None or target.type == NAME
@@ -89,8 +97,13 @@ def _launch(kernel, *args, **kwargs):
         kwargs["device"] = torch.device("cpu")
     owners = {id(each.host): each for each in tree_leaves((args, kwargs)) if isinstance(each, Remote)}
     host_args, host_kwargs = tree_map(lambda each: each.host if isinstance(each, Remote) else each, (args, kwargs))
+    if name in _PRODUCTS and torch.backends.cuda.matmul.allow_tf32:
+        host_args = (*host_args[:-2], *map(_rounded, host_args[-2:]))
     with torch._C.DisableTorchFunction():
         results = kernel(*host_args, **host_kwargs)
+
+    if any(isinstance(each, torch.Tensor) and each.nbytes > limits["bytes"] for each in tree_leaves(results)):
+        raise torch.cuda.OutOfMemoryError("simulated")
 
     def returned(result):
         if not isinstance(result, torch.Tensor):

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 import tree_density as td
 from tests.helpers import START, chain, code_chain, gaussian_chain, mean_score, with_gaps
+from tree_density.fitting import ascent
 
 
 class Clock(torch.overrides.TorchFunctionMode):
@@ -57,6 +58,23 @@ def test_a_factor_that_is_never_finite_raises():
 
     with pytest.raises(ValueError, match="Broken never gave"):
         td.fit(parabola(100), factor=Broken, training=td.Training(max_steps=5))
+
+
+@pytest.mark.parametrize("options", [{}, {"discrete_factor": "logistic", "components": 4}])
+def test_a_step_compiles_whole_and_once(monkeypatch, options):
+    if not hasattr(torch._dynamo.config, "trace_autograd_ops"):
+        pytest.skip("needs a newer torch")
+    x, graphs = code_chain(600, [2] * 4) if options else parabola(300), []
+
+    def compiled(step, device):
+        whole = torch.compile(step, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+        return lambda share, *batch: whole(torch.tensor(share, dtype=torch.float64), *batch)
+
+    expected = td.fit(x, training=td.Training(max_steps=5), **options)
+    monkeypatch.setattr(ascent, "replayed", compiled)
+    with torch._dynamo.config.patch(trace_autograd_ops=True):
+        assert_close(td.fit(x, training=td.Training(max_steps=5), **options).state_dict(), expected.state_dict())
+    assert len(graphs) == 1
 
 
 def test_no_time_means_no_steps():

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..devices import when_out_of_memory
 from ..domain import Domains
 from ..factors.base import Factor, Given
 from ..factors.gaussian import LinearGaussian
@@ -185,6 +186,7 @@ class Factorisation:
         row_chunks = x.split(step := self.chunk_rows())
         return list(zip(row_chunks, [None] * len(row_chunks) if context is None else context.split(step), strict=True))
 
+    @when_out_of_memory("score fewer rows at a time, or leave them on the host")
     def log_prob(self, x: Tensor, context: Tensor | None) -> Tensor:
         """The log-density of each row of a matrix."""
         step = self.chunk_rows()

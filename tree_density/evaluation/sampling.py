@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..devices import when_out_of_memory
 from ..factors.base import Factor, Given
 from ..factors.gaussian import LinearGaussian
 from ..factors.recorded import Recorded
@@ -25,6 +26,7 @@ Sweep = Callable[[int, Tensor | None, Tensor | None], Tensor]
 """From a number of rows, their (variables, rows) noise if any, and their context, to their columns."""
 
 
+@when_out_of_memory("draw fewer rows at a time")
 def draw(model: Factorisation, count: int, context: Tensor | None, noise: Tensor | None = None) -> Tensor:
     """`count` rows: the image of the (rows, variables) `noise`, or else random. With gradients on, they have them."""
     if not count:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from ..devices import exact_product
 from ..domain import ESCAPE, Domain, Domains
 from ..rules import Rule
 from .base import Batch, Expectation, Factor, Given, Shape
@@ -44,7 +45,8 @@ class Limits(nn.Module):
     def forward(self, given: Given) -> Tensor:
         """The (nodes, rules, rows) bounds."""
         slots = self.weights.shape[2] - 1
-        return self.weights[..., :slots] @ given.inputs[:, :slots].to(self.weights.dtype) + self.weights[..., slots:]
+        inputs = given.inputs[:, :slots].to(self.weights.dtype)
+        return exact_product(self.weights[..., :slots], inputs) + self.weights[..., slots:]
 
 
 class Bounded(Recorded):

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
+from ..devices import exact_product
 from ..randomness import generator
 from .base import Given, Shape
 
@@ -47,14 +48,13 @@ class Linear(nn.Module):
         elif self.weight.shape[1:] == (1, 1):
             result = torch.addcmul(self.bias, self.weight, inputs)
         else:
-            result = torch.baddbmm(self.bias, self.weight, inputs)
+            result = _affine(self.bias, self.weight, inputs)
         if self.effects is None or codes is None:
             return result
         positions, (_, outputs, levels) = self.positions(codes), self.effects.shape
         if levels <= outputs * codes.shape[1]:  # then indicators are the smaller, and products are far faster
-            return result.baddbmm(
-                self.effects, result.new_zeros(len(codes), levels, codes.shape[2]).scatter_(1, positions, 1.0)
-            )
+            indicators = result.new_zeros(len(codes), levels, codes.shape[2]).scatter_(1, positions, 1.0)
+            return _affine(result, self.effects, indicators)
         effects = self.effects.gather(2, positions.flatten(1)[:, None].expand(-1, outputs, -1))
         return result + effects.unflatten(2, codes.shape[1:]).sum(2)
 
@@ -108,6 +108,11 @@ class Network(nn.Module):
         is_spare = not hidden.requires_grad and self.first.weight is not None
         hidden = self.second(silu(hidden, inplace=is_spare))
         return self.last(silu(hidden, inplace=not hidden.requires_grad))
+
+
+def _affine(offset: Tensor, weight: Tensor, inputs: Tensor) -> Tensor:
+    """A lone output may be the mean of a very sharp density, so it must not round as a hidden unit can."""
+    return offset + exact_product(weight, inputs) if weight.shape[1] == 1 else torch.baddbmm(offset, weight, inputs)
 
 
 def soft_clamp(values: Tensor, bound: float) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributions import Categorical
 from torch.nn.functional import embedding_bag
 
+from ..devices import exact_product
 from ..randomness import uniform
 from ..tensors import per_chunk
 from .base import Batch, Expectation, Factor, Given, Shape
@@ -82,7 +83,7 @@ class Table(Factor):
         # Counting by autograd: the backward pass of a dense product is far faster. It cannot take 0 * -inf.
         cells = torch.arange(width, dtype=value.dtype, device=value.device)[:, None]
         indicators = torch.eq(value[:, None], cells, out=value.new_empty(nodes, width, value.shape[1]))
-        scores = tables.clamp(min=_IMPOSSIBLE).T @ indicators.flatten(0, 1).to(tables.dtype)
+        scores = exact_product(tables.clamp(min=_IMPOSSIBLE).T, indicators.flatten(0, 1).to(tables.dtype))
         return scores.masked_fill(scores <= _IMPOSSIBLE, -math.inf)
 
     def sample(self, given: Given) -> Tensor:

@@ -21,7 +21,7 @@ from ..data.supply import Supply
 from ..evaluation.factorisation import Factorisation
 from ..factors.base import Batch, Given
 from ..factors.logistic import Logistic, log_prob_of
-from ..inference.states import draw_states
+from ..inference.states import states_at
 from ..models.density import TreeDensity
 from ..randomness import normal, uniform
 from .ascent import Adam, annealed, ascend
@@ -127,12 +127,17 @@ class _PenalisedLikelihood:
         self.best, self.checks, self.tunings = self.adam.average.clone(), held_out.sample(1024), 0
         self.start = self.record = self.score(self.best, self.checks, 2 * self.points)
 
-    def batches(self) -> Iterator[tuple[Tensor, Tensor | None]]:
-        return ((batch.values, batch.context) for batch in self.supply.batches(self.rows, self.batch_size))
+    def batches(self) -> Iterator[tuple[Tensor | None, ...]]:
+        for batch in self.supply.batches(self.rows, self.batch_size):
+            yield batch.values, batch.context, self._noise(batch)
+
+    def _noise(self, rows: Rows) -> Tensor:
+        """A shift of the points, and a draw for each row. A step takes these as inputs, so that it can be replayed."""
+        return uniform(self.sobol, len(self.sobol) + len(rows), 1)
 
     def step(self, share: Tensor | float, *batch: Any) -> None:
         rows = replace(self.rows, values=batch[0], context=batch[1], weights=None)
-        self.supply.processes.add(gradient := self._gradient(self.adam.current, rows).mul_(self.supply.share))
+        self.supply.processes.add(gradient := self._gradient(self.adam.current, rows, batch[2]).mul_(self.supply.share))
         gradient.addcmul_(self.strengths, self._pull(self.adam.current, 1e-3), value=-1)
         self.adam.step(gradient, self.rate * annealed(share + 0.01 - 1 / self.steps))
 
@@ -180,16 +185,16 @@ class _PenalisedLikelihood:
         return _Decoded(factors, tensors[3::4], features, (0.3 * mixing @ features).log_softmax(0))
 
     @torch.enable_grad()
-    def _gradient(self, vector: Tensor, rows: Rows) -> Tensor:
+    def _gradient(self, vector: Tensor, rows: Rows, noise: Tensor) -> Tensor:
         """Of the mean log-likelihood, by Fisher's identity: through one point drawn from each row's posterior."""
         batches, vector, points = self._read(rows), vector.detach().requires_grad_(), self.sobol[:, : self.points]
         is_whole = points.shape == self.sobol.shape  # so few that each step can use the very ones that are kept
-        decoded = self._decode(vector, points if is_whole else (points + uniform(points[:, :1])).frac())
+        decoded = self._decode(vector, points if is_whole else (points + noise[: len(points)]).frac())
         logits = [factor.shared_logits(given) for factor, (_, given) in zip(decoded.factors, batches, strict=True)]
         log_prior = vector.new_zeros(())
         if self.is_mixed:
             with torch.no_grad():
-                chosen = draw_states(decoded.log_joint(batches, logits).T, 1)[:, 0]
+                chosen = states_at(decoded.log_joint(batches, logits).T, noise[len(points) :])[:, 0]
             features, log_prior = decoded.features.index_select(1, chosen), decoded.log_weights[chosen].sum()
             for number, (factor, (_, given)) in enumerate(zip(decoded.factors, batches, strict=True)):
                 shifts = decoded.shifts(number, features)
@@ -205,7 +210,7 @@ class _PenalisedLikelihood:
     def _tune(self, held_out: Rows) -> None:
         """Move each penalty along the sign of its hypergradient, taking Adam's power for the curvature."""
         pull = self._pull(self.adam.average, 0.05)
-        effects = self._gradient(self.adam.average, held_out) * pull / (self.adam.power + 1e-9)
+        effects = self._gradient(self.adam.average, held_out, self._noise(held_out)) * pull / (self.adam.power + 1e-9)
         effects = torch.where(self.kinds == _DECODER, effects, effects * pull.abs())
         signs = self.supply.processes.agreed(self.penalties.new_zeros(4).index_add_(0, self.kinds, effects).sign())
         self.penalties *= (-0.2 * signs).exp()

@@ -13,6 +13,7 @@ from ..data.processes import ProcessGroup
 from ..data.reading import read_rows
 from ..data.rows import Rows
 from ..data.supply import Supply
+from ..devices import when_out_of_memory
 from ..factors.base import Factor
 from ..information.penalties import Penalty
 from ..models.density import TreeDensity, rebuild
@@ -30,6 +31,11 @@ from .ordered import with_order
 from .search import Search
 from .select import PARENTS, Judge, select
 from .spec import Spec, Training
+
+_SMALLER = (
+    "lower Training(batch_size=), max_parents or components, fit fewer columns, "
+    "or leave the rows on the host and pass device=, which streams them"
+)
 
 
 def fit(
@@ -300,5 +306,5 @@ def _job(spec: Spec, rows: Rows, validation: Rows | None) -> Iterator[tuple[Spec
         spec = replace(spec, structure=structure, max_parents=structure.max_parents)
     elif spec.constraints is not None and spec.max_parents != "auto":
         spec.constraints.smallest(rows.schema, spec.max_parents)  # refuses contradictions before the long work
-    with own_precision(rows.device), seeded(spec.seed):
+    with own_precision(rows.device), seeded(spec.seed), when_out_of_memory(_SMALLER):
         yield with_order(spec, without_repeats(rows), validation)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from ..devices import exact_product
 from .contraction import Maps, contract, plan_contraction
 
 
@@ -19,7 +20,7 @@ class TableForest(NamedTuple):
         """(nodes, K), in logarithmic depth."""
 
         def apply(maps: Maps, values: Tensor | None) -> Tensor:
-            return maps[0][:, 0] if values is None else (values[:, None] @ maps[0])[:, 0]
+            return maps[0][:, 0] if values is None else exact_product(values[:, None], maps[0])[:, 0]
 
         plan = plan_contraction(self.parent, self.depth)
-        return contract(plan, (self.tables,), lambda outer, inner: (inner[0] @ outer[0],), apply)
+        return contract(plan, (self.tables,), lambda outer, inner: (exact_product(inner[0], outer[0]),), apply)

@@ -11,6 +11,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ..devices import exact_product
 from ..randomness import uniform
 from ..tensors import per_chunk
 from .levels import Levels
@@ -45,14 +46,15 @@ class StateForest:
 
     def _multiply(self, level: int, vectors: Tensor, transposed: bool = False) -> Tensor:
         if not self.is_shared:
-            return (self._matrices[level].mT if transposed else self._matrices[level]) @ vectors
+            return exact_product(self._matrices[level].mT if transposed else self._matrices[level], vectors)
         # Nodes that share a link are laid side by side, so that each link is one product.
         keys, group, counts = self.keys[level].unique_consecutive(return_inverse=True, return_counts=True)
         place = torch.arange(len(group), device=group.device) - (counts.cumsum(0) - counts)[group]
         padded = vectors.new_zeros(len(keys), int(counts.max()), *vectors.mT.shape[1:])
         padded[group, place] = vectors.mT
         matrices = self._matrices[0][keys]
-        return (padded.flatten(1, 2) @ (matrices if transposed else matrices.mT)).view_as(padded)[group, place].mT
+        products = exact_product(padded.flatten(1, 2), matrices if transposed else matrices.mT)
+        return products.view_as(padded)[group, place].mT
 
     def _over_pairs(self, level: int, reduce: Callable[..., Tensor], below: Tensor, *others: Tensor) -> Tensor:
         """`reduce` of the (nodes, parent's states, states, rows) log-weights, a few nodes at a time."""
@@ -140,8 +142,12 @@ class StateForest:
 
 def draw_states(log_weights: Tensor, count: int) -> Tensor:
     """(..., count) indices along the last axis."""
+    return states_at(log_weights, uniform(log_weights, *log_weights.shape[:-1], count))
+
+
+def states_at(log_weights: Tensor, points: Tensor) -> Tensor:
+    """The quantiles of those indices at (..., count) `points` in [0, 1)."""
     cumulative = exp_or_zero(log_weights - log_weights.amax(-1, keepdim=True)).cumsum(-1).contiguous()
-    points = uniform(cumulative, *cumulative.shape[:-1], count)
     return torch.searchsorted(cumulative / cumulative[..., -1:], points, right=True)
 
 

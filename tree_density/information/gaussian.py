@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..data.rows import Rows
+from ..devices import product_dtype
 from ..tensors import per_chunk, spans
 from .counts import Indicators, PairCounts, set_symmetric
 from .gram import add_products, mirrored
@@ -53,7 +54,8 @@ class Moments:
         span = centre.new_tensor((rows.summary.high - rows.summary.low)[continuous])
         span = span.where(span > 0, 1)
         # Over many chunks, a float32 sum would lose the digits that tell strong links apart.
-        self.products = centre.new_zeros(size, size, dtype=torch.float64 if rows.count > 1 << 21 else rows.dtype)
+        dtype = torch.float64 if rows.count > 1 << 21 else product_dtype(rows.dtype)
+        self.products = centre.new_zeros(size, size, dtype=dtype)
         self.sums = centre.new_zeros(size, dtype=torch.float64)
         self.by_level = self.sums.new_zeros(2 * size, indicators.width)
         self.squares = torch.zeros_like(self.sums)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..data.reading import read_rows
 from ..data.rows import Rows
+from ..devices import when_out_of_memory
 from ..schema import Discrete
 from ..tensors import index, own_precision
 from .binned import binned_gains
@@ -36,7 +37,7 @@ def mutual_information(
     if estimator not in ("binned", "gaussian"):
         raise ValueError(f'estimator must be "binned" or "gaussian", not {estimator!r}')
     rows, _ = read_rows(x, discrete, weights)
-    with own_precision(rows.device):
+    with own_precision(rows.device), when_out_of_memory("pass fewer columns, since memory grows with their square"):
         return pair_gains(rows, estimator, 0.0)[0].clamp_(min=0)
 
 
