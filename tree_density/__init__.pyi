@@ -26,6 +26,7 @@ from .information.pairs import mutual_information as mutual_information
 from .loading import load as load
 from .mcmc.infer import infer as infer
 from .models.density import TreeDensity as TreeDensity
+from .queries.event import Event as Event
 from .search.constraints import Constraints as Constraints
 from .search.spanning import chow_liu as chow_liu
 from .structure import Structure as Structure

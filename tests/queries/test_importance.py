@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import tree_density as td
 from tests.helpers import shaken, with_gaps
 from tests.queries.test_quadrature import DIAMOND, Disguised, WithoutQuantiles
-from tree_density.queries import importance
+from tree_density.queries import choice, importance
 from tree_density.queries.query import Query
 from tree_density.randomness import seeded
 
@@ -53,7 +53,7 @@ def test_independent_groups_are_weighted_apart():
 
 @pytest.mark.parametrize("most_summed", [1, 16])
 def test_a_mixture_meets_its_tolerance_summed_or_sampled(most_summed, monkeypatch):
-    monkeypatch.setattr(importance, "_MOST_SUMMED", most_summed)
+    monkeypatch.setattr(choice, "_MOST_SUMMED", most_summed)
     exact, f = twins(DIAMOND, 0.7, components=3)
     x, f = with_gaps(exact.sample((100,)), 0.4), f.with_tolerance(0.05)
     assert ((f.log_prob(x) - exact.log_prob(x)).abs() < 0.05).double().mean() > 0.9

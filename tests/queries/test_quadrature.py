@@ -21,10 +21,12 @@ class Disguised(LinearGaussian):
 
 
 class WithoutQuantiles(Disguised):
-    """It allows no Gaussian proposal, which leaves likelihood weighting."""
+    """It allows no proposal over its noise, which leaves likelihood weighting."""
 
     def from_noise(self, noise, given):
         raise NotImplementedError
+
+    to_noise = from_noise
 
 
 def twins(structure, correlation=None, family=Disguised):

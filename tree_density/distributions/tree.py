@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from numbers import Real
 from typing import Any, ClassVar
 
@@ -19,6 +20,7 @@ from ..evaluation.entropy import exact_entropy
 from ..evaluation.factorisation import Factorisation
 from ..evaluation.sampling import draw
 from ..evaluation.support import RowSupport
+from ..queries.event import Event
 from ..queries.importance import Tolerance
 from ..queries.query import Query
 from ..schema import Schema, Summary
@@ -98,8 +100,18 @@ class TreeDistribution(Copyable, dist.TorchDistribution):
             scores = self.factorisation.log_prob(rows, context)
         return scores.view(shape).expand(torch.broadcast_shapes(shape, self.batch_shape))
 
+    def log_prob_of(self, event: Event) -> Tensor:
+        """The log-probability of an event, for each row of its bounds."""
+        return self._given_nothing().log_prob_of(event)
+
+    def log_prob_between(self, low: Any, high: Any) -> Tensor:
+        """log P(low <= X <= high), for each row of bounds. NaN leaves a side open."""
+        return self.log_prob_of(Event(low, high))
+
     def condition(self, x: Any) -> ConditionedDistribution:
-        """The distribution of whole rows, given the cells of `x` that are not NaN. It is batched like `x`."""
+        """The distribution of whole rows, given an `Event` or the cells of `x` that are not NaN, and batched alike."""
+        if isinstance(x, Event):
+            return self._given_nothing().condition(x)
         return ConditionedDistribution(self, self.rows(x)[0]).checked()
 
     def component_probabilities(self, x: Any) -> Tensor:
@@ -146,7 +158,9 @@ class TreeDistribution(Copyable, dist.TorchDistribution):
         if not (isinstance(error, Real) and 0 < error < math.inf):
             raise ValueError(f"the tolerance must be a positive number, not {error!r}")
         new = copy.copy(self)
-        new.tolerance = Tolerance(float(error), whole_number(max_draws, "max_draws", least=2), report)
+        new.tolerance = Tolerance(
+            float(error), whole_number(max_draws, "max_draws", least=2), report and partial(_worst, report)
+        )
         return new
 
     def _given_nothing(self) -> ConditionedDistribution:
@@ -225,3 +239,7 @@ class TreeDistribution(Copyable, dist.TorchDistribution):
         if (log_weights := self.factorisation.log_weights) is not None:
             return self.component(pyro.sample("component", dist.Categorical(logits=log_weights))).sample_sites(names)
         return sample_sites(self.factorisation, self.context, names)
+
+
+def _worst(report: Callable[[float], None], errors: Tensor) -> None:
+    report(float(errors.max()))

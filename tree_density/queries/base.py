@@ -1,6 +1,6 @@
 """What every engine is given, and what it answers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -8,6 +8,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..evaluation.factorisation import Factorisation
+from ..inference.states import IMPOSSIBLE
+from ..randomness import replayable
+
+_ROUNDING = 4 * torch.finfo(torch.float32).eps
 
 
 class NeedsTolerance(NotImplementedError, ValueError):
@@ -25,6 +29,12 @@ class Evidence(NamedTuple):
     """(variables, rows)."""
     contexts: Tensor | None
     """(features, contexts)."""
+    bounds: Tensor | None = None
+    """(2, variables, rows): the ends of an `Event`'s ranges, which are infinite where they are open."""
+    sets: Tensor | None = None
+    """(variables, members): its sets, padded with NaN."""
+    shares: Tensor | None = None
+    """(rows,): the share of its row that each holds, where the rows are a mixture's components."""
 
     @property
     def rows(self) -> int:
@@ -45,15 +55,43 @@ class Evidence(NamedTuple):
         """Columns for `Term.read`, with zeros in the missing cells."""
         return pad(self.values.masked_fill(self.values.isnan(), 0), (0, 0, 0, 1))
 
+    @property
+    def is_restricted(self) -> Tensor:
+        """The missing cells that have a range or a set."""
+        if self.bounds is None or self.sets is None:
+            return torch.zeros_like(self.values, dtype=torch.bool)
+        return self.values.isnan() & (self.bounds.isfinite().any(0) | ~self.sets[:, :1].isnan())
+
+    @property
+    def is_given(self) -> Tensor:
+        return ~self.values.isnan() | self.is_restricted
+
+    def allows(self, nodes: Tensor, rows: Tensor, points: Tensor) -> Tensor:
+        """Whether (..., points) values of the cells at `nodes` and `rows` are in the event."""
+        assert self.bounds is not None and self.sets is not None
+        is_other, nodes = nodes[..., None] >= len(self.values), nodes.clamp(max=len(self.values) - 1)
+        (low, high), sets = self.bounds[:, nodes, rows, None], self.sets[nodes][..., None, :]
+        reach = _ROUNDING * points.abs().nan_to_num(0, 0, 0)
+        is_member = ((points[..., None] - sets).abs() <= reach[..., None]).any(-1) | sets[..., 0].isnan()
+        return ((points + reach >= low) & (points - reach <= high) & is_member) | is_other
+
+    def log_allowed(self, nodes: Tensor, codes: Tensor) -> Tensor:
+        """(nodes, codes, rows): 0 where a variable's (nodes, codes) are in the event, and otherwise `IMPOSSIBLE`."""
+        rows = torch.arange(self.rows, device=nodes.device)
+        return (~self.allows(nodes[:, None], rows, codes[:, None]) * IMPOSSIBLE).mT
+
     def under(self, model: Factorisation, labels: Tensor) -> "Evidence":
         """The rows under each of a mixture's components `labels` in turn."""
         contexts = self.values.new_empty(0, 1) if self.contexts is None else self.contexts
         labelled = model.with_component(contexts.repeat(1, len(labels)), labels.repeat_interleave(contexts.shape[1]))
-        return Evidence(self.values.repeat(1, len(labels)), labelled)
+        bounds = None if self.bounds is None else self.bounds.repeat(1, 1, len(labels))
+        return Evidence(self.values.repeat(1, len(labels)), labelled, bounds, self.sets)
 
     def select(self, rows: Tensor) -> "Evidence":
         is_shared = self.contexts is None or self.contexts.shape[1] == 1
-        return Evidence(self.values[:, rows], self.contexts if is_shared else self.contexts[:, rows // self.run])  # type: ignore[index]
+        contexts = self.contexts if is_shared else self.contexts[:, rows // self.run]  # type: ignore[index]
+        bounds, shares = (None if each is None else each[..., rows] for each in (self.bounds, self.shares))
+        return Evidence(self.values[:, rows], contexts, bounds, self.sets, shares)
 
 
 class Atoms(NamedTuple):
@@ -82,6 +120,8 @@ class Engine:
     """Whether its operations are the same whichever cells are missing."""
     is_heavy = False
     """Whether autograd would keep far more than the rows themselves."""
+    is_dear = False
+    """Whether a row costs so much that a mixture should pass over its unlikely components."""
 
     def __init__(self, model: Factorisation) -> None:
         self.model = model
@@ -98,6 +138,14 @@ class Engine:
     def coarse(self) -> "Engine":
         """A faster engine, if there is one, that need only find where the mass lies."""
         return self
+
+    def screening(self) -> "Engine":
+        """A faster engine, if there is one, that need only tell which of a mixture's components are unlikely."""
+        return self.coarse()
+
+    def repeatable(self, answer: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """`answer`, such that a backward pass that repeats it gets the same result."""
+        return answer if self.draws_directly else replayable(answer)
 
     def log_evidence(self, evidence: Evidence) -> Tensor:
         """(rows,): the log-density of the observed cells."""

@@ -91,6 +91,8 @@ class EliminationEngine(Engine):
             tables = term.factor.log_prob(cells[:, 0], given).view(len(nodes), -1, rows).clamp(min=IMPOSSIBLE)
             # An open variable that a row has observed keeps only that level. NaN compares as false.
             differs = (codes[:, 0] >= 0) & ((evidence.values[term.nodes, None] - codes[:, 0]).abs() > 0)
+            if evidence.bounds is not None:
+                tables = tables + evidence.log_allowed(term.nodes, codes[:, 0, :, 0]) * (codes[:, 0] >= 0)
             potentials.update(zip(nodes, (tables + differs * IMPOSSIBLE).unflatten(1, shape).unbind(), strict=True))
         return [potentials[node] for node in self.scopes]
 

@@ -1,13 +1,16 @@
-r"""Importance sampling, for any network.
+r"""Any network, one independent group of missing cells at a time: small ones summed, and the rest sampled.
 
-With weights :math:`w_{gn}` for draw :math:`n` of each independent group :math:`g` of a row's missing cells,
+With weights :math:`w_{gn}` for state or draw :math:`n` of group :math:`g`,
 
-.. math:: p(\text{observed}) \approx \prod_g \frac1N \sum_n w_{gn}, \qquad
-    E[x_i \mid \text{observed}] \approx \sum_n w_{gn} x_{in} \Big/ \sum_n w_{gn}.
+.. math:: p(\text{evidence}) \approx \prod_g \sum_n w_{gn}, \qquad
+    E[x_i \mid \text{evidence}] \approx \sum_n w_{gn} x_{in} \Big/ \sum_n w_{gn}.
+
+A sampled group gets rounds of ever more draws. Each refits the proposal, and only the last gives the answer.
 """
 
 import math
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -18,273 +21,344 @@ from torch.nn.functional import pad
 from ..evaluation.factorisation import Factorisation
 from ..evaluation.sampling import complete
 from ..inference.states import IMPOSSIBLE, draw_states
-from ..randomness import replayable, uniform
-from ..tensors import per_chunk, recomputed
-from .base import Atoms, Engine, Evidence, NeedsTolerance, has_evidence_below
+from ..randomness import generator, uniform
+from ..tensors import recomputed
+from . import conditionals
+from .base import Atoms, Engine, Evidence, NeedsTolerance
 from .gibbs import Gibbs
-from .proposal import Proposal
+from .groups import Groups, Network, Values, ranks
+from .proposal import BLOCKS, Draws, Proposal
 
-_FIRST_DRAWS = 128
-_SCREENING_DRAWS = 16
-"""What each component of a mixture gets at first. A Gaussian proposal costs about as much to fit."""
-_MOST_SUMMED = 16
-"""The components of a larger mixture are sampled, with the cells."""
-_SWEEPS, _SWEEPS_AFTER_A_MISS = 4, 12
+_FIRST_DRAWS, _SEARCHES = 32, 4
+_FRUITLESS_DRAWS = 4096
+"""If none of so many is possible, the evidence is taken to have probability zero."""
+_STUDENT = 2.43
+"""The quantile of Student's t for the scatter of `BLOCKS` runs that matches two standard errors."""
+_REPEATS, _SWEEPS = 0.01, 8
 
 
 class Tolerance(NamedTuple):
     error: float
     """Two standard errors: in nats for a score, and in standard deviations for a mean or a probability."""
     max_draws: int
-    report: Callable[[float], None] | None
-    """Is told the worst error reached in each block of rows. A miss is then no error."""
+    report: Callable[[Tensor], None] | None
+    """Is told the error that each row of a block reached. A miss is then no error."""
 
 
-class _Sums:
-    """Of the weights so far, for each (group, row), as logarithms."""
-
-    def __init__(self, proposal: Proposal) -> None:
-        values = proposal.evidence.values
-        sums = values.new_full((3, proposal.groups, values.shape[1]), -math.inf, dtype=torch.float64)
-        self.total, self.squares, self.scatter = sums
-        self.draws = torch.zeros_like(self.total[0])
-
-    def add(self, rows: Tensor, log_weights: Tensor, strata: list[int]) -> None:
-        total, weights = log_weights.logsumexp(2), log_weights.softmax(2)
-        # Each source has a fixed number of draws, so only the scatter within it is noise.
-        scatter = sum(
-            n * w.var(2, correction=int(n > 1)) for n, w in zip(strata, weights.split(strata, 2), strict=True)
-        )
-        self.total[:, rows] = self.total[:, rows].logaddexp(total)
-        for sums, relative in (self.squares, weights.square().sum(2)), (self.scatter, scatter):
-            sums[:, rows] = sums[:, rows].logaddexp(2 * total + torch.as_tensor(relative).log())
-        self.draws[rows] += log_weights.shape[2]
-
-    @property
-    def is_possible(self) -> Tensor:
-        return (self.total > IMPOSSIBLE / 2).all(0)
-
-    @property
-    def effective_draws(self) -> Tensor:
-        """(rows,): Kish's effective sample size, in the worst group."""
-        return (2 * self.total - self.squares).exp().amin(0).where(self.is_possible, 1)
-
-    @property
-    def variance(self) -> Tensor:
-        """(rows,): of the logarithm of the estimated evidence, by the delta method."""
-        return (self.scatter - 2 * self.total).exp().sum(0).where(self.is_possible, 1)
-
-    @property
-    def error(self) -> Tensor:
-        """(rows,): two standard errors of it. The second term allows for heavy weights that no draw has met."""
-        return 2 * (self.variance + 2 / self.draws.square()).sqrt()
-
-
-class _Batch(NamedTuple):
-    rows: Tensor
-    particles: Tensor
-    """(variables + 1, rows, draws)."""
-    log_weights: Tensor
-    """(groups, rows, draws)."""
+def most_states(tolerance: Tolerance | None) -> int:
+    """Of a group of discrete cells that is summed exactly. Sampling a larger one is cheaper."""
+    return 4096 if tolerance is None else min(4096, max(64, 2 * tolerance.max_draws))
 
 
 class ImportanceEngine(Engine):
-    """With no `tolerance` it answers only where it is exact: where no missing cell has an observed descendant."""
+    """With no `tolerance` it answers only where it is exact.
 
-    draws_directly = False
+    Args:
+        reason: Why no other engine serves.
+    """
 
-    def __init__(self, model: Factorisation, open_: np.ndarray, tolerance: Tolerance | None, reason: str) -> None:
+    draws_directly, is_dear, least_block = False, True, 1 << 23
+
+    def __init__(self, model: Factorisation, tolerance: Tolerance | None, reason: str) -> None:
         super().__init__(model)
-        self.open, self._tolerance, self.reason, self.cost = open_, tolerance, reason, 4 * len(model)
+        self.tolerance, self.reason = tolerance, reason
+        self.cost = len(model) * (16 + (0 if model.log_weights is None else len(model.log_weights) // 2))
 
-    @property
-    def tolerance(self) -> Tolerance:
-        if self._tolerance is None:
+    @cached_property
+    def network(self) -> Network:
+        return Network(self.model)
+
+    def screening(self) -> Engine:
+        if self.tolerance is None or self.tolerance.error == math.inf:
+            return self
+        return ImportanceEngine(self.model, Tolerance(math.inf, _FIRST_DRAWS, lambda _: None), self.reason)
+
+    def _answers(
+        self, groups: Groups, assess: Callable[[Draws], tuple[Tensor, Tensor | bool]], is_score: bool = False
+    ) -> Iterator[Draws]:
+        """Every group once. `assess` gives the errors of some draws, and which groups want more all the same."""
+        is_small = _is_summed(groups, self.tolerance)
+        yield from _enumerations(groups, is_small)
+        if is_small.all():
+            return
+        if self.tolerance is None:
             raise NeedsTolerance(self.reason)
-        return self._tolerance
 
-    def _proposal(self, model: Factorisation, evidence: Evidence, wanted: Tensor) -> tuple[Proposal, _Sums]:
-        proposal = Proposal(model, evidence, wanted, self.tolerance.max_draws >= _SCREENING_DRAWS)
-        return proposal, _Sums(proposal)
-
-    def _batches(
-        self, proposal: Proposal, sums: _Sums, assess: Callable[[], tuple[Tensor, Tensor | bool]], first: int
-    ) -> Iterator[_Batch]:
-        """Draw until every row is within the tolerance. `assess` gives the errors, and the rows worth more draws."""
-        target, most, report = self.tolerance
-        rows, drawn = torch.arange(len(sums.draws), device=sums.draws.device), 0
-        capacity = per_chunk(len(self.model), rows.device, 1 << 21, least=64)
-        while len(rows):
-            count = min(max(_FIRST_DRAWS, drawn // 2) if drawn else first, capacity, most - drawn)
-            drawn += count
-            for chosen in proposal.batches(rows, count):
-                particles, log_weights = recomputed(replayable(proposal.draw), chosen, count)
-                sums.add(chosen, log_weights.detach(), proposal.strata(count))
-                yield _Batch(chosen, particles, log_weights)
-            errors, is_worthwhile = assess()
-            worst = float(errors.max())
-            # Errors fall with the root of the draws, so a hopeless row is known early.
-            is_hopeless = worst**2 * drawn > 16 * target**2 * most and drawn > most / 64
-            if report is None and worst > target and (drawn == most or is_hopeless):
-                cause = (
-                    ""
-                    if sums.is_possible.all()
-                    else "; no draw was possible, so the evidence may have probability zero"
-                )
-                raise ValueError(
-                    f"a tolerance of {target:g} is out of reach in {most:,} draws a row: after {drawn:,} the error is "
-                    f"{worst:.2g}{cause}. Loosen it, or raise max_draws"
-                )
-            (rows,) = ((errors > target) & is_worthwhile & (drawn < most)).nonzero(as_tuple=True)
+        (target, most, report), evidence = self.tolerance, groups.evidence
+        # A component that holds a small share of its row needs few digits. The errors of a score's groups add up.
+        shares = (torch.ones_like(evidence.values[0]) if evidence.shares is None else evidence.shares).double()
+        counts = groups.rows[~is_small].bincount(minlength=evidence.rows) if is_score else 1
+        targets, variances = target / (shares * counts).sqrt()[groups.rows], torch.zeros_like(shares)
+        widest = min(128, max(24, most // 2))
+        numbers = groups.total((groups.is_spread & groups.is_steered).long()).clamp(max=widest)
+        # The first draws must outnumber a regression's slopes, and meet every level of a choice.
+        first = torch.maximum(
+            2 * numbers + 2, (groups.largest(groups.outcomes * groups.is_steered) * 4 // 3).clamp(max=128)
+        )
+        first = first.clamp(min=_FIRST_DRAWS).log2().ceil().exp2().long()
+        for count in first[~is_small].unique().tolist():
+            alike = groups.select(chosen := ~is_small & (first == count), is_new=True)
+            for draws, errors in self._rounds(alike, widest, count, targets[chosen], assess):
+                if not (is_score or report or draws.is_possible.all()):
+                    raise ValueError("no draw was possible, so the evidence seems to have probability zero")
+                variances.scatter_reduce_(0, draws.groups.rows, errors.square(), "sum" if is_score else "amax")
+                yield draws
+        errors = (variances * shares).sqrt()
         if report is not None:
-            report(worst)
+            report(errors)
+        elif (worst := float(errors.max())) > target:
+            raise ValueError(
+                f"a tolerance of {target:g} is out of reach in {most:,} draws a row: the error is still {worst:.2g}. "
+                "Loosen it, or raise max_draws"
+            )
 
-    def _weighted_rows(self, evidence: Evidence) -> Tensor:
-        """The rows whose weights would vary."""
-        missing = evidence.values.isnan()
-        if self.model.log_weights is None:
-            missing &= has_evidence_below(self.model, ~missing)
-        return missing.any(0).nonzero()[:, 0]
+    @torch.no_grad()
+    def _rounds(
+        self,
+        groups: Groups,
+        widest: int,
+        first: int,
+        targets: Tensor,
+        assess: Callable[[Draws], tuple[Tensor, Tensor | bool]],
+    ) -> Iterator[tuple[Draws, Tensor]]:
+        """Each group's last draws, and their errors. Groups that need as many draws get them together."""
+        assert self.tolerance is not None
+        proposal = Proposal(groups, widest, _hints(self.model, groups.evidence) if self.network.is_hidden else None)
+        most = ((1 << 27) // groups.costs).clamp(max=self.tolerance.max_draws).log2().floor().exp2().long()
+        counts, age, most = torch.full_like(most, first), 0, most.clamp(min=first)
+        while (is_open := counts > 0).any():
+            count = int(counts[is_open].min())
+            for batch in groups.batches(counts == count, count):
+                draws = proposal.draw(batch, *((count, max(BLOCKS, count // 8)) if age else (0, count)))
+                (errors, wants_more), target, limit = assess(draws), targets[batch.ids], most[batch.ids]
+                errors = errors.double().nan_to_num(1) * draws.is_possible
+                is_lost = (draws.effective < count / 4) & draws.is_possible & (count == first and age < _SEARCHES)
+                # Errors fall at least with the root of the draws, so a hopeless group is known early.
+                is_hopeless = (errors.square() * count > 16 * target.square() * limit) & (
+                    64 * count > limit.clamp(min=1 << 16)
+                )
+                goes_on = ((errors > target) | wants_more) & ~is_hopeless
+                goes_on = goes_on.where(draws.is_possible, count < _FRUITLESS_DRAWS) & ((count < limit) | (not age))
+                goes_on |= is_lost
+                growth = torch.where(is_lost, 1, torch.where((errors < 1.3 * target) & draws.is_possible, 2, 4))
+                counts[batch.ids] = (count * growth).minimum(limit) * goes_on
+                if not goes_on.all():
+                    yield draws.select(~goes_on), errors[~goes_on]
+                if goes_on.any():
+                    proposal.refit(draws)
+                if (is_lost := is_lost & (proposal.sizes[batch.ids] > 0) & (age < _SEARCHES - 1)).any():
+                    proposal.linearise(draws.select(is_lost))
+            age += 1
 
-    def _estimate(self, model: Factorisation, evidence: Evidence, log_priors: Tensor) -> Tensor:
-        """(terms, rows): the logarithms of terms that add up to the evidence.
-
-        `evidence` holds the rows once for each of the (terms, 1) `log_priors`.
-        """
-        missing = evidence.values.isnan()
-        proposal, sums = self._proposal(model, evidence, missing & has_evidence_below(model, ~missing))
-
-        def estimates(totals: Tensor) -> Tensor:
-            # The logarithm of an unbiased estimate is too low, by half its variance.
-            return ((totals - sums.draws.log()).sum(0) + sums.variance / 2).view(len(log_priors), -1) + log_priors
-
-        def assess() -> tuple[Tensor, Tensor]:
-            terms, errors = estimates(sums.total).detach(), sums.error.view(len(log_priors), -1)
-            # A term from a few heavy weights may be far too low, so it is given the benefit of the doubt.
-            squares = (terms + errors.square()).softmax(0) * errors.square()
-            is_worthwhile = squares >= 0.1 * squares.amax(0)
-            return squares.sum(0).sqrt().repeat(len(terms)), is_worthwhile.flatten()
-
-        totals = torch.full_like(sums.total, IMPOSSIBLE)
-        for batch in self._batches(proposal, sums, assess, _SCREENING_DRAWS if len(log_priors) > 1 else _FIRST_DRAWS):
-            totals = totals.index_copy(1, batch.rows, totals[:, batch.rows].logaddexp(batch.log_weights.logsumexp(2)))
-        return estimates(totals)
+    def _weighed(self, groups: Groups) -> Iterator[tuple[Draws, Tensor]]:
+        """Draws, with log-weights that have the gradient of the evidence, and whose sum has an unbiased logarithm."""
+        for draws in self._answers(groups, lambda draws: (_score_errors(draws), False), is_score=True):
+            log_weights = draws.log_weights
+            if draws.noise is not None:
+                log_weights = log_weights + (_score_variances(draws) / 2).clamp(max=0.5)[:, None]
+                if torch.is_grad_enabled():
+                    terms = recomputed(_differentiable_terms, draws)
+                    log_weights = log_weights + (terms - terms.detach())
+            yield draws, log_weights
 
     def log_evidence(self, evidence: Evidence) -> Tensor:
-        model = self.model
-        if model.log_weights is None:
-            scores = model.node_log_probs(evidence.filled, evidence.context)
-            result = scores.masked_fill(evidence.values.isnan(), 0).sum(0).double()
-        elif model.layout.components <= _MOST_SUMMED:
-            return self.log_joint(evidence).logsumexp(0)
+        groups, model, is_settled = Groups.of(self.network, evidence), self.model, ~evidence.values.isnan()
+        if self.network.is_hidden:
+            total = model.log_joint(evidence.filled, evidence.context).logsumexp(0).where(is_settled.all(0), 0).double()
         else:
-            result = model.log_joint(evidence.filled, evidence.context).logsumexp(0).double()
-        if not len(rows := self._weighted_rows(evidence)):
-            return result
-        return result.index_copy(0, rows, self._estimate(model, evidence.select(rows), result.new_zeros(1, 1))[0])
+            is_settled[groups.children[:2]] = False
+            total = model.node_log_probs(evidence.filled, evidence.context).where(is_settled, 0).sum(0).double()
+        for draws, log_weights in self._weighed(groups):
+            total = total.index_add(0, draws.groups.rows, log_weights.logsumexp(1))
+        return total
 
     def log_joint(self, evidence: Evidence) -> Tensor:
-        model, rows = self.model, self._weighted_rows(evidence)
-        assert model.log_weights is not None
-        joint = model.log_joint(evidence.filled, evidence.context).double()
-        if not len(rows):
-            return joint
-        if len(joint) > _MOST_SUMMED:
-            return joint.index_copy(1, rows, self._sampled_joint(evidence.select(rows)))
-        labels, log_priors = torch.arange(len(joint), device=rows.device), model.log_weights.clamp(min=IMPOSSIBLE)
-        blocks = map(evidence.select, rows.split(per_chunk(self.cost * len(joint), rows.device, self.block_cells)))
-        terms = [self._estimate(model.labelled, block.under(model, labels), log_priors[:, None]) for block in blocks]
-        return joint.index_copy(1, rows, torch.cat(terms, 1))
+        joint = self.model.log_joint(evidence.filled, evidence.context).double()
+        for draws, log_weights in self._weighed(Groups.of(self.network, evidence)):
+            groups = draws.groups
+            labels = groups.read(self.network.features[-1:], groups.rows, Values(draws.drawn.values)).values.long()
+            shares = joint.new_zeros(len(groups), len(joint)).scatter_add(1, labels, log_weights.softmax(1))
+            joint = joint.index_copy(1, groups.rows, shares.clamp(min=1e-300).log().T + log_weights.logsumexp(1))
+        return joint
 
-    def _posterior_batches(self, proposal: Proposal, sums: _Sums) -> Iterator[_Batch]:
-        return self._batches(proposal, sums, lambda: (2 * sums.effective_draws.rsqrt(), True), _FIRST_DRAWS)
-
-    @torch.no_grad()
-    def _sampled_joint(self, evidence: Evidence) -> Tensor:
-        proposal, sums = self._proposal(self.model, evidence, evidence.values.isnan())
-        joint = sums.total.new_full((evidence.rows, self.model.layout.components), IMPOSSIBLE)
-        for rows, particles, log_weights in self._posterior_batches(proposal, sums):
-            total = sums.total[0, rows, None]
-            shares = torch.zeros_like(joint[rows]).scatter_add_(1, particles[-1].long(), (log_weights[0] - total).exp())
-            joint[rows] = joint[rows].logaddexp(shares.log() + total)
-        return joint.T - sums.draws.log()
-
-    @torch.no_grad()
     def marginals(self, evidence: Evidence, node: int | None) -> Iterator[Atoms]:
         asked = evidence.values.isnan()
         if node is not None:
             asked[:node] = asked[node + 1 :] = False
-        if not len(rows := asked.any(0).nonzero()[:, 0]):
-            return
-        block, asked = evidence.select(rows), asked[:, rows]
-        missing = block.values.isnan()
-        proposal, sums = self._proposal(self.model, block, missing & has_evidence_below(self.model, asked | ~missing))
-        unit = torch.full_like(sums.total, IMPOSSIBLE)  # every batch's weights are relative to the first total
-        for batch in self._posterior_batches(proposal, sums):
-            known = unit[:, batch.rows]
-            unit[:, batch.rows] = known = known.where(known > IMPOSSIBLE / 2, sums.total[:, batch.rows])
-            weights = (batch.log_weights - known[:, :, None]).clamp(max=600).exp() * (
-                batch.log_weights > IMPOSSIBLE / 2
-            )
-            nodes, places = asked[:, batch.rows].nonzero(as_tuple=True)
-            groups, cells = proposal.group[nodes, batch.rows[places]], nodes * evidence.rows + rows[batch.rows[places]]
-            yield Atoms(cells, batch.particles[nodes, places], weights[groups, places])
+
+        def wanted(groups: Groups) -> Tensor:
+            return (groups.cells.nodes < len(self.model) if node is None else groups.cells.nodes == node).nonzero()[
+                :, 0
+            ]
+
+        def assess(draws: Draws) -> tuple[Tensor, bool]:
+            return _marginal_errors(draws, wanted(draws.groups), with_quantiles=node is not None), False
+
+        groups = Groups.of(self.network, evidence, asked)
+        groups = groups.select(groups.cells.groups[wanted(groups)].bincount(minlength=len(groups)) > 0)
+        for draws in self._answers(groups, assess):
+            nodes, rows, owners = draws.groups.cells.select(chosen := wanted(draws.groups))
+            yield Atoms(nodes * evidence.rows + rows, draws.drawn.values[chosen], draws.weights[owners])
 
     @torch.no_grad()
     def sample(self, evidence: Evidence, count: int) -> Tensor:
-        """Sampling importance resampling in each group, and then Markov chain moves, so that no draw repeats."""
-        result, context = evidence.values[:, :, None].repeat(1, 1, count), evidence.context
-        if len(rows := self._weighted_rows(evidence)):
-            result[:, rows] = self._resampled(evidence.select(rows), count)
-        context = None if context is None else context.repeat_interleave(count, 1)
-        return complete(self.model, result.flatten(1), context).view_as(result)
+        """Sampling importance resampling. Where that leaves too few distinct draws, a Markov chain moves them."""
 
-    def _resampled(self, evidence: Evidence, count: int) -> Tensor:
-        proposal, sums = self._proposal(self.model, evidence, evidence.values.isnan())
-        result = evidence.values.new_zeros(len(self.model), evidence.rows, count)
+        def repeats(draws: Draws) -> Tensor:
+            return (draws.weights - 1 / count).relu_().sum(1) > _REPEATS
 
-        def errors() -> Tensor:
-            """The bias of resampling, or what the draws share by coming from one pool."""
-            return torch.minimum(2 * sums.effective_draws.rsqrt(), 2 * count / sums.effective_draws)
-
-        for rows, particles, log_weights in self._batches(proposal, sums, lambda: (errors(), True), _FIRST_DRAWS):
-            group = proposal.group[:, rows, None]
-            share = (log_weights.logsumexp(2) - sums.total[:, rows]).exp()[:, :, None]
-            is_fresh = (uniform(share, *share.shape[:2], count) < share).take_along_dim(group, 0)
-            fresh = particles[:-1].gather(2, draw_states(log_weights, count).take_along_dim(group, 0))
-            result[:, rows] = torch.where(is_fresh, fresh, result[:, rows])
-        has_missed = errors() > self.tolerance.error
-        for chosen, sweeps in (has_missed, _SWEEPS_AFTER_A_MISS), (~has_missed, _SWEEPS * (count > 1)):
-            if sweeps and len(rows := chosen.nonzero()[:, 0]):
-                result[:, rows] = self._moved(evidence.select(rows), result[:, rows], [1.0] * sweeps)
+        groups, size = Groups.of(self.network, evidence), len(self.model)
+        columns, is_poor = (
+            groups.known.values[:, :, None].repeat(1, 1, count),
+            torch.zeros_like(evidence.values[0]).bool(),
+        )
+        for draws in self._answers(groups, lambda draws: (1 / draws.effective, repeats(draws))):
+            cells = draws.groups.cells
+            picks = draw_states(draws.log_weights, count) if draws.noise is None else _resampled(draws.weights, count)
+            columns[cells[:2]] = draws.drawn.values.gather(1, picks[cells.groups])
+            if draws.noise is not None:
+                is_poor[draws.groups.rows[repeats(draws) | (draws.effective < 4)]] = True
+        context = columns[size + 1 :].flatten(1) if len(self.network.features) else None
+        result = complete(self.model.labelled, columns[:size].flatten(1), context).view(size, -1, count)
+        if len(rows := is_poor.nonzero()[:, 0]):
+            result[:, rows] = self._moved(evidence.select(rows), result[:, rows], [1.0] * _SWEEPS)
         return result
 
     def _moved(self, evidence: Evidence, draws: Tensor, sharpnesses: list[float]) -> Tensor:
+        """Restricted cells stay where they are."""
         count, context, values = draws.shape[2], evidence.context, draws.flatten(1)
-        missing = evidence.values.isnan().repeat_interleave(count, 1)
+        is_free = ~evidence.is_given
+        gibbs = Gibbs(self.model, np.flatnonzero(is_free.any(1).cpu().numpy()))
         context = None if context is None else context.repeat_interleave(count, 1)
-        gibbs = Gibbs(self.model, self.open)
         for number, sharpness in enumerate(sharpnesses):
-            if number % _SWEEPS == 0:
+            if number % 4 == 0:
                 labelled = gibbs.labelled(values, context)
-            values = gibbs.sweep(values, missing, labelled, sharpness)
+            values = gibbs.sweep(values, is_free.repeat_interleave(count, 1), labelled, sharpness)
         return values.view_as(draws)
 
     @torch.no_grad()
     def mode(self, evidence: Evidence) -> Tensor:
-        """The best of several annealed draws."""
-        if not evidence.values.isnan().any():
-            return evidence.values
-        if self._tolerance is None:
-            raise NeedsTolerance(self.reason)
-        count, context = 32, evidence.context
-        draws = self._moved(evidence, self.sample(evidence, count), np.geomspace(1, 1e4, 40).tolist())
-        context = None if context is None else context.repeat_interleave(count, 1)
-        columns, model = pad(draws.flatten(1), (0, 0, 0, 1)), self.model
-        is_mixed = model.log_weights is not None
-        scores = (
-            model.log_joint(columns, context).logsumexp(0)
-            if is_mixed
-            else model.node_log_probs(columns, context).sum(0)
-        )
-        return draws.take_along_dim(scores.view(1, -1, count).argmax(2, keepdim=True), 2)[:, :, 0]
+        """Exact in a row whose groups are all summed. Otherwise the best of several annealed draws."""
+        model, count, groups = self.model, 32, Groups.of(self.network, evidence, evidence.values.isnan())
+        result, is_rough = groups.known.values.clone(), torch.zeros_like(evidence.values[0]).bool()
+        is_summed = _is_summed(groups, self.tolerance) & (not self.network.is_hidden)
+        for draws in _enumerations(groups, is_summed):
+            cells = draws.groups.cells
+            result[cells[:2]] = draws.drawn.values.gather(1, draws.log_weights.argmax(1, True)[cells.groups])[:, 0]
+        is_rough[groups.rows[~is_summed]] = True
+        if len(rows := is_rough.nonzero()[:, 0]):
+            if self.tolerance is None:
+                raise NeedsTolerance(self.reason)
+            block = evidence.select(rows)
+            tries = self._moved(block, self.sample(block, count), np.geomspace(1, 1e4, 40).tolist())
+            data = (
+                pad(tries.flatten(1), (0, 0, 0, 1)),
+                None if block.context is None else block.context.repeat_interleave(count, 1),
+            )
+            scores = (
+                model.log_joint(*data).logsumexp(0) if self.network.is_hidden else model.node_log_probs(*data).sum(0)
+            )
+            result[: len(model), rows] = tries.take_along_dim(scores.view(1, -1, count).argmax(2, True), 2)[:, :, 0]
+        return result[: len(model)]
+
+
+def _log_states(groups: Groups) -> Tensor:
+    levels = groups.network.levels[groups.cells.nodes].double()
+    return groups.total(levels.log2().where(levels > 0, math.inf))
+
+
+def _is_summed(groups: Groups, tolerance: Tolerance | None) -> Tensor:
+    """Which groups have few states, or are one discrete cell."""
+    log_states, is_single = _log_states(groups), groups.cells.groups.bincount(minlength=len(groups)) == 1
+    return (log_states <= math.log2(most_states(tolerance)) + 1e-9) | (is_single & log_states.isfinite())
+
+
+def _enumerations(groups: Groups, chosen: Tensor) -> Iterator[Draws]:
+    """Every state of the groups in a mask, with its probability as its weight. Groups of like size go together."""
+    states = _log_states(groups).where(chosen, 0).exp2().round().long()
+    sizes = states.log2().ceil()
+    for size in sizes[chosen].unique():
+        count = int(states[alike := chosen & (sizes == size)].max())
+        for batch in groups.batches(alike, count):
+            cells, levels = batch.cells, batch.network.levels[batch.cells.nodes]
+            strides = ranks(cells.groups, levels.double().log2()).exp2().round().long()
+            steps = torch.arange(count, device=levels.device)
+            values = (steps // strides[:, None] % levels[:, None]).to(batch.known.values)
+            scores = None if torch.is_grad_enabled() else batch.network.normal_scores(cells.nodes, values)
+            drawn, is_barred = Values(values, scores), steps >= _log_states(batch).exp2().round()[:, None]
+            if batch.evidence.bounds is not None:
+                is_barred |= batch.total((~batch.evidence.allows(*cells[:2], values)).long()) > 0
+            log_weights = batch.log_probs(cells, drawn) + batch.log_probs(batch.children, drawn)
+            yield Draws(batch, drawn, log_weights.masked_fill(is_barred, IMPOSSIBLE))
+
+
+def _score_variances(draws: Draws) -> Tensor:
+    return draws.by_block(draws.weights).var(1) * BLOCKS
+
+
+def _errors(draws: Draws, variances: Tensor) -> Tensor:
+    """The second term allows for heavy weights that no draw has met."""
+    is_weighted = draws.groups.total(draws.groups.is_steered.long()) > 0
+    return (_STUDENT**2 * variances + is_weighted / draws.effective.square()).sqrt()
+
+
+def _score_errors(draws: Draws) -> Tensor:
+    return _errors(draws, _score_variances(draws))
+
+
+def _marginal_errors(draws: Draws, chosen: Tensor, with_quantiles: bool) -> Tensor:
+    """In each group, the worst of the `chosen` cells: of a number's mean, and of the probabilities of levels."""
+    nodes, _, owners = draws.groups.cells.select(chosen)
+    values, weights, levels = draws.drawn.values[chosen], draws.weights[owners], draws.groups.network.levels[nodes]
+    deviations = values - values[:, :1]  # so that a constant has none
+    deviations -= (weights * deviations).sum(1, keepdim=True)
+    deviations /= (weights * deviations.square()).sum(1, keepdim=True).sqrt().clamp(min=1e-6)
+    variances = draws.by_block(weights * deviations).square().sum(1) * (levels == 0)
+    if len(places := ((levels > 0) | with_quantiles).nonzero()[:, 0]):
+        codes = values[places].where(levels[places, None] > 0, (deviations[places].floor() + 2).clamp(0, 3)).long()
+        shares = weights.new_zeros(len(places), max(4, int(levels.max())) * BLOCKS)
+        shares = shares.scatter_add_(1, codes * BLOCKS + draws.blocks, weights[places]).view(len(places), -1, BLOCKS)
+        totals = shares.sum(2, keepdim=True)
+        scatter = (shares - totals * shares.sum(1, keepdim=True)).square().sum((1, 2))
+        variances[places] = variances[places].maximum(scatter / (totals * (1 - totals)).sum((1, 2)).clamp(min=1e-4))
+    worst = variances.new_zeros(len(draws.groups)).scatter_reduce_(0, owners, variances, "amax")
+    return _errors(draws, worst * BLOCKS / (BLOCKS - 1))
+
+
+def _differentiable_terms(draws: Draws) -> Tensor:
+    """(groups, draws) terms with the gradient of the log-weights.
+
+    Most cells stay where they were drawn, and are scored. A smooth one that has a range is drawn again from its noise,
+    so that it moves with the ends.
+    """
+    groups, values, total = draws.groups, draws.drawn.values, torch.zeros_like(draws.log_weights)
+    assert draws.noise is not None
+    moves = groups.has_ends & groups.network.is_smooth[groups.cells.nodes]
+    (places,) = moves.nonzero(as_tuple=True)
+    cells = groups.cells.select(places)
+    for run in groups.runs(cells, groups.network.depth[cells.nodes]):
+        at = draws.noise[places[run]], *groups.ends[:, places[run]]
+        value, chances, _ = groups.apply(conditionals.numbers, cells.select(run), Values(values), *at)
+        values = values.index_copy(0, places[run], value.nan_to_num(0, 0, 0))
+        total = total.index_add(0, cells.groups[run], chances[:, 0].clamp(min=IMPOSSIBLE).double())
+    return sum(
+        (groups.log_probs(each, Values(values)) for each in (groups.cells.select(~moves), groups.children)), total
+    )
+
+
+def _resampled(weights: Tensor, count: int) -> Tensor:
+    """(groups, count) places, by systematic resampling, which repeats a draw only if it must."""
+    # Sobol' points have patterns at every stride, so they are shuffled first.
+    order = torch.randperm(weights.shape[1], device=weights.device, generator=generator(weights.device))
+    cumulative = weights[:, order].double().cumsum(1)
+    points = (uniform(cumulative, len(weights), count).argsort(1) + uniform(cumulative, len(weights), 1)) / count
+    return order[torch.searchsorted(cumulative, points * cumulative[:, -1:]).clamp_(max=len(order) - 1)]
+
+
+def _hints(model: Factorisation, evidence: Evidence) -> Tensor:
+    """(rows, components) tilts of the prior: mostly to the tempered posterior given one completion."""
+    assert model.log_weights is not None
+    context = model.with_component(evidence.context, model.draw_components(evidence.rows))
+    rough = pad(complete(model.labelled, evidence.values, context), (0, 0, 0, 1))
+    joint = model.log_joint(rough, evidence.context).nan_to_num(IMPOSSIBLE, neginf=IMPOSSIBLE).T
+    return (0.7 * (joint / 2).softmax(1) / model.log_weights.exp().clamp(min=1e-30) + 0.3).log()

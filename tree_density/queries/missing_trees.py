@@ -14,7 +14,7 @@ from ..factors.recorded import continuous_part
 from ..inference.grids import Grids
 from ..inference.levels import Levels, depths_and_roots
 from ..inference.snapping import Snapped
-from ..inference.states import StateForest, exp_or_zero
+from ..inference.states import IMPOSSIBLE, StateForest, exp_or_zero
 from ..tensors import index
 from .base import Evidence
 from .cells import BLUR, CellFactors
@@ -77,6 +77,8 @@ class MissingTrees:
         above = values.flatten()[self.above[roots]].nan_to_num()
         unary[roots] = conditionals(roots, above)
         self.leak = (exp_or_zero(unary.detach()).sum(1) - 1).abs() * (self.depth == 0)
+        if self.evidence.bounds is not None:
+            unary = unary + ~self.evidence.allows(self.nodes, self.rows, grids.points) * IMPOSSIBLE
         parent_cell, child = self.children
         points = values[child, self.rows[parent_cell], None], grids.points[parent_cell]
         unary = unary.index_add(

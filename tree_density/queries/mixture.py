@@ -1,4 +1,4 @@
-r"""Answers for a mixture, from a direct engine's answers for each component :math:`k`, given observed cells :math:`o`:
+r"""Answers for a mixture, from an engine's answers for each component :math:`k`, given observed cells :math:`o`:
 
 .. math:: p(x \mid o) = \sum_k p(k \mid o) \, p(x \mid o, k), \qquad p(k \mid o) \propto \pi_k \, p(o \mid k).
 """
@@ -13,7 +13,6 @@ from ..evaluation.factorisation import Factorisation
 from ..inference.states import IMPOSSIBLE, draw_states
 from ..tensors import per_chunk, recomputed
 from .base import Atoms, Engine, Evidence
-from .quadrature import QuadratureEngine
 
 _NEGLIGIBLE, _UNLIKELY = 1e-12, 1e-4
 _MODE_CANDIDATES = 8
@@ -27,7 +26,7 @@ class MixtureEngine(Engine):
     def __init__(self, model: Factorisation, inner: Engine) -> None:
         super().__init__(model)
         self.inner, self.block_cells, self.context_cost = inner, inner.block_cells, inner.context_cost
-        self.cost = max(inner.cost, model.layout.components)
+        self.cost, self.draws_directly = max(inner.cost, model.layout.components), inner.draws_directly
 
     @property
     def row_cost(self) -> int:
@@ -46,13 +45,14 @@ class MixtureEngine(Engine):
         """Some components, the rows in which their `shares` matter, and those rows under each of them."""
         is_likely = shares > least
         labels = is_likely.any(1).nonzero()[:, 0]
-        if not isinstance(self.inner, QuadratureEngine):  # then rows are too cheap to pick out
+        if not self.inner.is_dear:  # then rows are too cheap to pick out
             rows = torch.arange(evidence.rows, device=labels.device)
             yield from ((batch, rows, evidence.under(self.model, batch)) for batch in self._batches(evidence, labels))
             return
         for label in labels.split(1):
             (rows,) = is_likely[label[0]].nonzero(as_tuple=True)
-            yield label, rows, evidence.select(rows).under(self.model, label)
+            labelled = evidence.select(rows).under(self.model, label)
+            yield label, rows, labelled._replace(shares=shares[label[0], rows].detach())
 
     def _scores(self, engine: Engine, evidence: Evidence) -> Tensor:
         batches = self._batches(evidence, torch.arange(self.model.layout.components, device=evidence.values.device))
@@ -60,18 +60,18 @@ class MixtureEngine(Engine):
         def score(labels: Tensor) -> Tensor:
             return engine.log_evidence(evidence.under(self.model, labels)).view(len(labels), -1)
 
-        return torch.cat([recomputed(score, labels, if_=len(batches) > 1) for labels in batches])
+        return torch.cat([recomputed(engine.repeatable(score), labels, if_=len(batches) > 1) for labels in batches])
 
     def log_joint(self, evidence: Evidence) -> Tensor:
         assert self.model.log_weights is not None
-        log_weights, coarse = self.model.log_weights.clamp(min=IMPOSSIBLE)[:, None], self.inner.coarse()
+        log_weights, coarse = self.model.log_weights.clamp(min=IMPOSSIBLE)[:, None], self.inner.screening()
         if coarse is self.inner:
             return self._scores(coarse, evidence) + log_weights
-        # Fine grids are dear, so each row gets them only for the components that coarse ones cannot rule out.
+        # Digits are dear, so each row gets them only for the components that a rough answer cannot rule out.
         with torch.no_grad():
             scores = self._scores(coarse, evidence)
         for label, rows, labelled in self._likely(evidence, (scores + log_weights.detach()).softmax(0), _UNLIKELY):
-            scores = scores.index_put((label, rows), recomputed(self.inner.log_evidence, labelled))
+            scores = scores.index_put((label, rows), recomputed(self.repeatable(self.inner.log_evidence), labelled))
         return scores + log_weights
 
     def log_evidence(self, evidence: Evidence) -> Tensor:
@@ -81,7 +81,7 @@ class MixtureEngine(Engine):
         shares = self.log_joint(evidence).softmax(0)
         # Only a row that needs grids may lose its unlikely components: the others have exact answers.
         needs_grids = evidence.values[self.model.layout.schema.continuous].isnan().any(0)
-        least = torch.where(needs_grids & isinstance(self.inner, QuadratureEngine), _UNLIKELY, _NEGLIGIBLE)
+        least = torch.where(needs_grids & self.inner.is_dear, _UNLIKELY, _NEGLIGIBLE)
         for labels, rows, labelled in self._likely(evidence, shares, least):
             weights = shares[labels[:, None], rows].flatten()
             for cells, points, masses, edges in self.inner.marginals(labelled, node):
@@ -91,7 +91,7 @@ class MixtureEngine(Engine):
     def _pairs(self, evidence: Evidence, labels: Tensor, rows: Tensor) -> Evidence:
         """Each of `rows` under its own label."""
         selected = evidence.select(rows)
-        return Evidence(selected.values, self.model.with_component(selected.context, labels))
+        return selected._replace(contexts=self.model.with_component(selected.context, labels))
 
     def sample(self, evidence: Evidence, count: int) -> Tensor:
         chosen = draw_states(self.log_joint(evidence).T, count)

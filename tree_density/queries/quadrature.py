@@ -51,7 +51,7 @@ class QuadratureEngine(Engine):
         share: The share of the cells that are missing.
     """
 
-    least_block, is_heavy = 1 << 22, True
+    least_block, is_heavy, is_dear = 1 << 22, True, True
 
     def __init__(self, model: Factorisation, contexts: Tensor | None, share: float, is_coarse: bool = False) -> None:
         super().__init__(model)
@@ -183,14 +183,14 @@ class QuadratureEngine(Engine):
         is_present = ~evidence.values.isnan()
         scores = self.model.node_log_probs(evidence.filled, evidence.context)
         total = scores.where(is_present & is_present[self.parent], 0).sum(0).double()
-        for found in self._solve(evidence, has_evidence_below(self.model, is_present)):
+        for found in self._solve(evidence, has_evidence_below(self.model, evidence.is_given)):
             total = total.index_add(0, found.trees.rows[found.is_final], found.forest.log_terms()[found.is_final, 0])
         return total
 
     def marginals(self, evidence: Evidence, node: int | None) -> Iterator[Atoms]:
         wanted = torch.full_like(self.parent, node is None, dtype=torch.bool)
         wanted[node or 0] = True
-        is_needed = has_evidence_below(self.model, ~evidence.values.isnan() | wanted[:, None])
+        is_needed = has_evidence_below(self.model, evidence.is_given | wanted[:, None])
         for found in self._solve(evidence, is_needed, None if node is None else torch.where(wanted, 0.05, 1.0)):
             chosen = found.is_final & wanted[found.trees.nodes]
             points, edges = found.snapped.states.points[chosen], None
@@ -201,7 +201,7 @@ class QuadratureEngine(Engine):
     def sample(self, evidence: Evidence, count: int) -> Tensor:
         rows = evidence.values.flatten()[:, None].repeat(1, count)
         peaks = torch.full_like(self.parent, 0.13, dtype=torch.float64) if count > 64 else None
-        for found in self._solve(evidence, has_evidence_below(self.model, ~evidence.values.isnan()), peaks):
+        for found in self._solve(evidence, has_evidence_below(self.model, evidence.is_given), peaks):
             if found.is_final.any():
                 rows[found.trees.cells[found.is_final]] = self._draw(found, count)[found.is_final].to(rows.dtype)
         context = None if evidence.context is None else evidence.context.repeat_interleave(count, 1)

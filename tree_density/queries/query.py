@@ -16,6 +16,7 @@ from ..randomness import replayable
 from ..tensors import index, per_chunk, recomputed, spans
 from .base import Engine, Evidence
 from .choice import choose_engine, route_rows
+from .event import Event
 from .importance import Tolerance
 
 
@@ -24,9 +25,17 @@ class Query:
 
     _is_rough = False
 
-    def __init__(self, model: Factorisation, x: Tensor, context: Tensor | None, tolerance: Tolerance | None) -> None:
+    def __init__(
+        self,
+        model: Factorisation,
+        x: Tensor,
+        context: Tensor | None,
+        tolerance: Tolerance | None,
+        event: Event | None = None,
+    ) -> None:
         x = x.to(model.loc.device)
-        self.model, self.x, self.context, self.tolerance = model, x, context, tolerance
+        x = x if event is None else x.expand(*batch_shape(x, event.low), -1)
+        self.model, self.x, self.context, self.tolerance, self.event = model, x, context, tolerance, event
         self.shape, self.contexts, leading = batch_shape(x, context), None, 0
         if context is not None:  # rows share their context along the trailing axes that it does not span
             sizes = (1,) * (len(self.shape) + 1 - context.ndim) + context.shape[:-1]
@@ -36,12 +45,25 @@ class Query:
         counts = math.prod(self.shape[:leading]), math.prod(self.shape[leading:])
         self.values = x.expand(*self.shape, -1).reshape(*counts, len(model))
         self.loc, self.scale = model.loc[: len(model)], model.scale[: len(model)]
+        self.bounds = self.sets = self.restricted = None
+        if event is not None:
+            sides = (
+                side.to(x.device).expand(*self.shape, -1).reshape(self.values.shape) for side in (event.low, event.high)
+            )
+            bounds, sets = torch.stack([*sides]), event.sets(len(model)).to(x.device)
+            self.bounds = (
+                ((bounds.nan_to_num(0, 0, 0) - self.loc) / self.scale)
+                .where(bounds.isfinite(), bounds)
+                .to(self.loc.dtype)
+            )
+            self.sets = ((sets - self.loc[:, None]) / self.scale[:, None]).detach().to(self.loc.dtype)
+            self.restricted = bounds.isfinite().flatten(0, 2).any(0) | ~sets[:, 0].isnan()
 
     @cached_property
     def engine(self) -> Engine:
         """One engine that can answer every row."""
         missing = self.x.isnan().reshape(-1, len(self.model))
-        engine = choose_engine(self.model, missing, self.contexts, self.tolerance, self._is_rough)
+        engine = choose_engine(self.model, missing, self.contexts, self.tolerance, self._is_rough, self.restricted)
         if torch.jit.is_tracing() and not engine.is_traceable:
             raise ValueError("this model's work depends on which cells are missing, so it cannot be traced")
         return engine
@@ -51,7 +73,7 @@ class Query:
         """Engines and their rows, where `engine` would sample a row that has an exact answer. Otherwise none."""
         if self._is_rough or self.draws_directly:
             return []
-        routes = list(route_rows(self.model, self.values.isnan().flatten(0, 1), self.engine))
+        routes = list(route_rows(self.model, self.values.isnan().flatten(0, 1), self.tolerance, self.engine))
         return [] if all(engine is self.engine for engine, _ in routes) else routes
 
     @property
@@ -72,19 +94,24 @@ class Query:
 
     def roughly(self) -> "Query":
         """For fitting: on coarse grids, by importance sampling where elimination is dear, and all by one `engine`."""
-        new = Query(self.model, self.x, self.context, self.tolerance)
+        new = Query(self.model, self.x, self.context, self.tolerance, self.event)
         new._is_rough = True
         return new
 
     def blocks(self, draws: int = 1) -> Iterator[Evidence]:
         """The rows in order, for `engine`."""
-        count, run, size = self.values.shape
+        count, run, _ = self.values.shape
         cost, device = self.engine.cost * draws, self.loc.device
         cells = self.engine.block_cells
         for contexts in spans(count, per_chunk(run * cost + self.engine.context_cost, device, cells)):
             for rows in spans(run, per_chunk(cost, device, cells)):
-                columns = self.model.columns(self.values[contexts, rows].reshape(-1, size))[:-1]
-                yield Evidence(columns, None if self.contexts is None else self.contexts[:, contexts])
+                yield self._evidence(contexts, rows)
+
+    def _evidence(self, contexts: Tensor | slice, rows: Tensor | slice) -> Evidence:
+        size = len(self.model)
+        columns = self.model.columns(self.values[contexts, rows].reshape(-1, size))[:-1]
+        bounds = None if self.bounds is None else self.bounds[:, contexts, rows].reshape(2, -1, size).mT
+        return Evidence(columns, None if self.contexts is None else self.contexts[:, contexts], bounds, self.sets)
 
     def _tasks(self, draws: int = 1) -> Iterator[tuple[Engine, Evidence]]:
         """Every row in a block, with the engine that answers it."""
@@ -92,9 +119,7 @@ class Query:
             yield from ((self.engine, block) for block in self.blocks(draws))
         for engine, routed in self._routes:
             for rows in routed.split(per_chunk(engine.cost * draws, routed.device, engine.block_cells)):
-                contexts, places = rows // self.values.shape[1], rows % self.values.shape[1]
-                columns = self.model.columns(self.values[contexts, places])[:-1]
-                yield engine, Evidence(columns, None if self.contexts is None else self.contexts[:, contexts])
+                yield engine, self._evidence(rows // self.values.shape[1], rows % self.values.shape[1])
 
     def _in_order(self, results: Tensor) -> Tensor:
         """From the order of `_tasks` to that of the rows, along the last axis."""
@@ -113,7 +138,9 @@ class Query:
         answers = []
         for engine, block in self._tasks(draws):
             is_repeated = torch.is_grad_enabled() and engine.is_heavy and self.shape.numel() * engine.cost > 1 << 19
-            function = replayable(answer) if is_random and is_repeated else answer
+            function = answer
+            if is_repeated:
+                function = replayable(answer) if is_random else engine.repeatable(answer)
             answers.append(recomputed(function, engine, block, if_=is_repeated))
         return answers[0] if len(answers) == 1 and not self._routes else self._in_order(torch.cat(answers, -1))
 
@@ -132,9 +159,33 @@ class Query:
                 scores = scores.where(is_possible, IMPOSSIBLE)
             if len(self.model.layout.schema.continuous):
                 scores = scores - self.scale.log() @ (~missing).to(self.scale.dtype)
-            return scores.masked_fill(scores < IMPOSSIBLE / 2, -math.inf).masked_fill(missing.all(0), 0)
+            return scores.masked_fill(scores < IMPOSSIBLE / 2, -math.inf).where(evidence.is_given.any(0), 0)
 
-        return self._each(answer, ()).to(self.loc.dtype)
+        scores = self._each(answer, ()).to(self.loc.dtype)
+        return scores if self.event is None else scores.masked_fill(self.contradictions().any(1), -math.inf)
+
+    def contradictions(self) -> Tensor:
+        """(rows, variables): the cells that are observed outside the event, or to which it plainly leaves no value."""
+        evidence, levels = (
+            self._evidence(slice(None), slice(None)),
+            index(self.model.layout.schema.array, self.loc.device),
+        )
+        assert evidence.bounds is not None
+        cells = torch.meshgrid(
+            *(torch.arange(size, device=levels.device) for size in evidence.values.shape), indexing="ij"
+        )
+        is_outside = ~evidence.allows(*cells, evidence.values[..., None])[..., 0]
+        low, high = evidence.bounds.detach().double()
+        is_empty = (low.ceil().clamp(min=0) > high.floor().minimum(levels[:, None] - 1)).where(
+            levels[:, None] > 0, low >= high
+        )
+        if (domains := self.model.domains) is not None:
+            least, most = domains.inward(*evidence.bounds.detach())
+            least, most = least.maximum(domains.low), most.minimum(domains.high)
+            has_room = torch.where(domains.step > 0, least <= most + domains.step / 2, least < most)
+            has_room |= domains._replace(low=low, high=high).holds_atoms().any(1)
+            is_empty = is_empty.where(levels[:, None] > 0, ~has_room)
+        return is_empty.where(evidence.values.isnan(), is_outside).T
 
     def log_joint(self) -> Tensor:
         """(components, rows), up to a constant for each row."""
