@@ -140,7 +140,9 @@ class ImportanceEngine(Engine):
                 goes_on = ((errors > target) | wants_more) & ~is_hopeless
                 goes_on = goes_on.where(draws.is_possible, count < _FRUITLESS_DRAWS) & ((count < limit) | (not age))
                 goes_on |= is_lost
-                growth = torch.where(is_lost, 1, torch.where((errors < 1.3 * target) & draws.is_possible, 2, 4))
+                # Rounds grow fourfold, but for one step that leaves the last at the limit.
+                is_near = ((errors < 1.3 * target) & draws.is_possible) | ((limit / count).log2() % 2 == 1)
+                growth = torch.where(is_lost, 1, torch.where(is_near, 2, 4))
                 counts[batch.ids] = (count * growth).minimum(limit) * goes_on
                 if not goes_on.all():
                     yield draws.select(~goes_on), errors[~goes_on]
