@@ -8,8 +8,6 @@ import torch
 
 import tree_density as td
 from tree_density.domain import Cycle
-from tree_density.evaluation.propagation import ranges
-from tree_density.evaluation.sampling import weighted_draws
 from tree_density.randomness import seeded
 from tree_density.rules import Rule
 from tree_density.schema import Schema
@@ -69,20 +67,16 @@ def test_scores_sum_to_one_and_draws_follow_them(case, components):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_weighted_draws_give_the_evidence_and_the_posterior_mean(case):
+def test_queries_give_the_evidence_and_the_posterior_mean(case):
     rules, domains = CASES[case]
-    model, rows = untrained(rules, domains), every_row(len(domains))
-    masses, view = model().log_prob(rows).exp(), model.factorisation()
-    usual = rows[masses.argmax()]
-    for is_shown in map(torch.tensor, itertools.product([False, True], repeat=len(domains))):
-        agreeing = masses * (rows == usual)[:, is_shown].all(1)
-        evidence = view.columns(usual.where(is_shown, math.nan).expand(4000, -1))[:-1]
-        with seeded(0):
-            draws, log_weights = weighted_draws(view, *ranges(evidence), None)
-        weights = (log_weights.sum(0) - view.scale[is_shown].log().sum()).exp()
-        assert weights.mean() == pytest.approx(float(agreeing.sum()), rel=0.08), is_shown
-        means = weights @ view.rows(draws) / weights.sum()
-        assert (means - agreeing @ rows / agreeing.sum()).abs().max() < 0.2, is_shown
+    f, rows = untrained(rules, domains)().with_tolerance(0.03), every_row(len(domains))
+    masses = f.log_prob(rows).exp()
+    is_shown = torch.tensor(list(itertools.product([False, True], repeat=len(domains))))
+    x = rows[masses.argmax()].where(is_shown, math.nan)
+    agreeing = masses * ((rows == x[:, None]) | ~is_shown[:, None]).all(2)
+    with seeded(0):
+        assert f.log_prob(x).exp().tolist() == pytest.approx(agreeing.sum(1).tolist(), rel=0.06)
+        assert (f.condition(x).mean - agreeing @ rows / agreeing.sum(1, keepdim=True)).abs().max() < 0.15
 
 
 def test_a_continuous_order_integrates_to_one_beside_an_atom():
@@ -100,9 +94,8 @@ def test_a_continuous_order_integrates_to_one_beside_an_atom():
 def test_a_solved_continuous_cell_has_its_jacobian():
     rule = Rule(((0, 1), (1, 4), (2, -1)), is_identity=True)
     model = untrained([rule], [td.Domain()] * 3, "gaussian")
-    view, totals = model.factorisation(), torch.linspace(-80, 110, 1901).double()
-    rows = torch.stack([0 * totals + 1, totals * math.nan, totals], 1)
-    scores = weighted_draws(view, *ranges(view.columns(rows)[:-1]), None)[1].sum(0) - view.scale[[0, 2]].log().sum()
+    totals = torch.linspace(-80, 110, 1901).double()
+    scores = model().log_prob(torch.stack([0 * totals + 1, totals * math.nan, totals], 1))
     first = torch.distributions.Normal(3.0, 2.0).log_prob(torch.tensor(1.0)).exp()
     assert scores.exp().sum() * 0.1 == pytest.approx(float(first), rel=1e-3)
 

@@ -147,11 +147,11 @@ def test_one_column_of_many_levels_does_not_pad_the_others():
 
 def test_elimination_past_its_budget_names_with_tolerance(monkeypatch):
     monkeypatch.setattr(elimination, "BUDGET", 20)
-    f = shaken(td.TreeDensity([(0, 2), (1, 2), (0, 1)], discrete={0: 3, 1: 3, 2: 3}), 1)()
+    f = shaken(td.TreeDensity([(0, 2), (1, 2), (0, 1)], discrete={0: 70, 1: 70, 2: 3}), 1)()
     x = torch.tensor([[NAN, NAN, 1]])
     with pytest.raises(NotImplementedError, match=r"20 cells a row; call with_tolerance"):
         f.log_prob(x)
-    assert_close(f.with_tolerance(0.01).log_prob(x), enumerated(f, [3, 3, 3], x).sum(1).log(), atol=0.02, rtol=0)
+    assert_close(f.with_tolerance(0.01).log_prob(x), enumerated(f, [70, 70, 3], x).sum(1).log(), atol=0.02, rtol=0)
 
 
 @pytest.mark.parametrize("options", [{"factor": "gaussian"}, {"discrete": range(3)}, {"discrete": [1]}])

@@ -61,7 +61,7 @@ class ConditionedDistribution(Copyable, dist.TorchDistribution):
         return f"ConditionedDistribution(batch_shape={tuple(self.batch_shape)}, {self.query.model.layout.structure})"
 
     def checked(self) -> "ConditionedDistribution":
-        """Refuse evidence of probability zero, which only an event, a declared domain or a table with zeros can give."""
+        """Refuse evidence of probability zero, which needs an event, a declared domain or a table with zeros."""
         self.query.model.layout.schema.check_domains(self.evidence.detach().reshape(-1, self.evidence.shape[-1]), "x")
         tables = (term.factor for term in self.joint.factorisation.terms if isinstance(term.factor, Table))
         if self.event is not None and len(found := self.query.contradictions().nonzero()):

@@ -6,12 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ..devices import when_out_of_memory
-from ..factors.base import Factor, Given
+from ..factors.base import Given
 from ..factors.gaussian import LinearGaussian
-from ..factors.recorded import Recorded
 from ..factors.table import Table
 from ..inference.contraction import lookup_sweep
 from ..randomness import normal
@@ -92,40 +90,6 @@ def complete(model: Factorisation, values: Tensor, context: Tensor | None) -> Te
     """Standardised (variables, rows) `values`, with each NaN drawn given its parents alone."""
     missing = values.isnan()
     return torch.where(missing, _drawn_where_missing(model, values, context), values) if missing.any() else values
-
-
-def weighted_draws(model: Factorisation, low: Tensor, high: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Likelihood weighting under rules: a draw between the (variables, rows) ends, and each factor's log-weight.
-
-    A cell whose ends are equal is scored. So is one that an identity gives, once the cells before it are drawn.
-    """
-    schedule, log_weights = model.layout.schedule, torch.zeros_like(low)
-    runs = [term.split(sizes) for term, sizes in zip(model.terms, schedule.runs, strict=True)]
-    has_changed, rules = True, model.rules
-    for level in schedule.levels:
-        if rules is not None and has_changed:
-            low, high, log_measure = rules.tightened(low, high)
-            log_weights, has_changed = log_weights + log_measure, False
-        columns = pad(low.where(low == high, 0), (0, 0, 0, 1))
-        for term in (runs[factor][run] for factor, run in level.steps):
-            (value, given), ends = term.read(columns, context), (low[term.nodes], high[term.nodes])
-            is_known = ends[0] == ends[1]
-            scores = term.factor.log_prob(value, given) if is_known.any() else torch.zeros_like(value)
-            if not is_known.all():
-                with torch.no_grad():
-                    drawn, log_mass = _between(term.factor, *ends, given)
-                value, scores = value.where(is_known, drawn), scores.where(is_known, log_mass)
-                low, high = low.index_copy(0, term.nodes, value), high.index_copy(0, term.nodes, value)
-                has_changed = has_changed or (rules is not None and bool(rules.members[term.nodes].any()))
-            log_weights = log_weights.index_add(0, term.nodes, scores)
-    return low, log_weights
-
-
-def _between(factor: Factor, low: Tensor, high: Tensor, given: Given) -> tuple[Tensor, Tensor]:
-    if isinstance(factor, Recorded) and ((low.isfinite() | high.isfinite()) & (low != high)).any():
-        return factor.sample_between(low, high, given)
-    value = factor.sample(given)
-    return value, ((value >= low) & (value <= high)).to(value.dtype).log()
 
 
 def _level_rows(model: Factorisation) -> int:

@@ -171,7 +171,3 @@ class Determined(Recorded):
 
     def prepared_log_prob(self, *prepared: Tensor) -> Tensor:
         return prepared[0]
-
-    def sample_between(self, low: Tensor, high: Tensor, given: Given) -> tuple[Tensor, Tensor]:
-        value, reach = self.sample(given), self.domains.step / 4
-        return value, ((value >= low - reach) & (value <= high + reach)).to(value.dtype).log()

@@ -160,33 +160,8 @@ class Recorded(Factor):
             value = self.domains.nearest(self.base.sample(given))
         if self.hurdle is None:
             return value
-        return self._or_atom(value, self.log_chances(self.hurdle.scored(given)))
-
-    def _or_atom(self, value: Tensor, log_chances: Tensor) -> Tensor:
-        atom = draw_category(log_chances)[:, 0]
+        atom = draw_category(self.log_chances(self.hurdle.scored(given)))[:, 0]
         return torch.where(atom > 0, pad(self.domains.atoms, (1, 0)).gather(1, atom), value)
-
-    def sample_between(self, low: Tensor, high: Tensor, given: Given) -> tuple[Tensor, Tensor]:
-        """A draw given that it lies between these (nodes, rows) ends, and the log-probability that it does."""
-        whole = self.at(given)
-        own, half = whole.domains, whole.domains.step / 2
-        least, most = own.inward(low.maximum(own.low), high.minimum(own.high))
-        is_empty = least > most + half if self.has_grid else (least >= most) & (own.low < own.high)
-        least, most = least.where(~is_empty, own.low), most.where(~is_empty, own.high)
-        edges = {"low": least - half, "high": most + half}
-        if self.has_grid:  # the outermost cells take the tails
-            edges["low"] = edges["low"].masked_fill(least <= own.low + half, -math.inf)
-            edges["high"] = edges["high"].masked_fill(most >= own.high - half, math.inf)
-        part = whole.view(edges)
-        value = own.on_grid(part._truncated(normal(low), given)).clamp(least, most)
-        log_mass = part._log_total(low, given) - (0 if self.has_grid else whole._log_total(low, given))
-        log_mass = log_mass.where(own.low < own.high, 0).masked_fill(is_empty, -math.inf)
-        if self.hurdle is None:
-            return value, log_mass
-        is_held = own._replace(low=low, high=high).holds_atoms()
-        chances = whole.log_chances(self.hurdle.scored(given))
-        chances = chances + torch.cat([log_mass[:, None], is_held.to(low.dtype).log()], 1)
-        return self._or_atom(value, chances.clamp(min=-1e30).log_softmax(1)), chances.logsumexp(1)
 
     def _log_total(self, like: Tensor, given: Given) -> Tensor:
         """The family's probability of the bounds."""

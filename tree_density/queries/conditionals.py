@@ -14,7 +14,7 @@ from ..inference.states import IMPOSSIBLE
 
 def categories(factor: Factor, given: Given) -> tuple[Tensor]:
     """The (nodes, levels, rows) log-probabilities."""
-    return (factor(given).logits.mT.expand(-1, -1, given.codes.shape[2]),)  # type: ignore[attr-defined]
+    return (factor(given).logits.mT.expand(-1, -1, given.codes.shape[2]),)
 
 
 def listed(factor: Recorded, given: Given, points: Tensor) -> tuple[Tensor]:
@@ -36,7 +36,7 @@ def numbers(factor: Factor, given: Given, noise: Tensor, *ends: Tensor) -> tuple
         log_mass = ((value >= ends[0]) & (value <= ends[1])).to(value).log() if ends else torch.zeros_like(value)
     if not isinstance(factor, Recorded) or factor.hurdle is None:
         return value, log_mass[:, None], value[:, None][:, :0]
-    chances, atoms = factor.at(given)._log_chances(factor.hurdle.scored(given)), factor.domains.atoms
+    chances, atoms = factor.at(given).log_chances(factor.hurdle.scored(given)), factor.domains.atoms
     if ends:
         is_held = factor.domains._replace(low=ends[0], high=ends[1]).holds_atoms()
         chances = chances + torch.cat([log_mass[:, None], is_held.to(value).log()], 1)

@@ -87,7 +87,7 @@ class Event:
 
     def sets(self, size: int) -> Tensor:
         """(variables, members): `among`, padded with NaN. An empty set holds only infinity."""
-        width = max([1, *map(len, self.among.values())])
+        width = max([1, *(len([*members]) for members in self.among.values())])
         table = torch.full((size, width), math.nan, dtype=torch.float64, device="cpu")
         for node, members in self.among.items():
             values = table.new_tensor([*members] or [math.inf])

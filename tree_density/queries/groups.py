@@ -142,11 +142,11 @@ class Groups:
         above, below = row * len(known) + parents[edge], row * len(known) + children[edge]
         graph = coo_array((np.ones(len(edge), bool), np.array([above, below], dtype=np.int32)), (is_open.size,) * 2)
         label = connected_components(graph, directed=False)[1]
-        is_steered, is_child, is_group = np.zeros((3, is_open.size), bool)
-        is_steered[above[informs.ravel()[below]]] = is_child[below] = is_group[label[is_open.ravel()]] = True
+        steers, is_below, is_group = np.zeros((3, is_open.size), bool)
+        steers[above[informs.ravel()[below]]] = is_below[below] = is_group[label[is_open.ravel()]] = True
         group, is_steered, is_child = (
             index(array.reshape(is_open.shape).T, values.device)
-            for array in ((is_group.cumsum() - 1)[label], is_steered, is_child)
+            for array in ((is_group.cumsum() - 1)[label], steers, is_below)
         )
 
         def listed(mask: Tensor, key: Tensor) -> Cells:
@@ -209,7 +209,8 @@ class Groups:
     def tightened(self, cells: Cells, drawn: Values) -> tuple[Tensor, Tensor, Tensor]:
         """The ends that rules leave some cells, and the log-measure of each that has one value left, or else NaN."""
         rules, size, own = self.network.model.rules, len(self.evidence.values), (cells.nodes, _steps(cells.nodes))
-        assert rules is not None and (domains := self.network.model.domains) is not None
+        domains = self.network.model.domains
+        assert rules is not None and domains is not None
         values = self.read(
             torch.arange(size, device=own[1].device)[:, None], cells.rows[None], Values(drawn.values)
         ).values

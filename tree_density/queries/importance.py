@@ -79,6 +79,9 @@ class ImportanceEngine(Engine):
         """Every group once. `assess` gives the errors of some draws, and which groups want more all the same."""
         is_small = _is_summed(groups, self.tolerance)
         yield from _enumerations(groups, is_small)
+        if self.model.rules is not None and (solved := _solutions(groups)) is not None:
+            is_small = is_small | torch.isin(groups.ids, solved.groups.ids)
+            yield solved
         if is_small.all():
             return
         if self.tolerance is None:
@@ -292,6 +295,21 @@ def _enumerations(groups: Groups, chosen: Tensor) -> Iterator[Draws]:
                 is_barred |= batch.total((~batch.evidence.allows(*cells[:2], values)).long()) > 0
             log_weights = batch.log_probs(cells, drawn) + batch.log_probs(batch.children, drawn)
             yield Draws(batch, drawn, log_weights.masked_fill(is_barred, IMPOSSIBLE))
+
+
+def _solutions(groups: Groups) -> Draws | None:
+    """The groups to whose every cell the rules leave one value."""
+    rules, values, (nodes, rows, _) = groups.network.model.rules, groups.evidence.values, groups.cells
+    assert rules is not None
+    nodes, before = nodes.clamp(max=len(values) - 1), values.where(~values.isnan(), groups.bounds)
+    low, high, log_measure = (each[nodes, rows, None] for each in rules.tightened(*before))
+    is_solved = ((low == high) & (groups.ends[0] < groups.ends[1]))[:, 0] & groups.has_ends
+    if not (chosen := groups.total((~is_solved).long()) == 0).any():
+        return None
+    kept, groups = chosen[groups.cells.groups], groups.select(chosen)
+    drawn = Values(low[kept])
+    scores = groups.log_probs(groups.cells, drawn) + groups.log_probs(groups.children, drawn)
+    return Draws(groups, drawn, (scores + groups.total(log_measure[kept])).clamp(min=IMPOSSIBLE))
 
 
 def _score_variances(draws: Draws) -> Tensor:

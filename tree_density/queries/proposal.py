@@ -223,7 +223,7 @@ class Proposal:
     def linearise(self, draws: Draws) -> None:
         """Regress the evidence's residuals on the noise, and solve that Gaussian model (García-Fernández et al., 2015).
 
-        It needs no weights, so it finds a posterior that is far narrower than the draws. It is exact for linear Gaussians.
+        It needs no weights, so it finds a posterior that is far narrower than the draws. Linear Gaussians are exact.
         """
         groups, count = draws.groups, draws.adapted or draws.log_weights.shape[1]
         drawn = Values(*(None if each is None else each[:, :count] for each in draws.drawn))  # type: ignore[arg-type]

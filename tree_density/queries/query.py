@@ -171,10 +171,10 @@ class Query:
             index(self.model.layout.schema.array, self.loc.device),
         )
         assert evidence.bounds is not None
-        cells = torch.meshgrid(
+        nodes, rows = torch.meshgrid(
             *(torch.arange(size, device=levels.device) for size in evidence.values.shape), indexing="ij"
         )
-        is_outside = ~evidence.allows(*cells, evidence.values[..., None])[..., 0]
+        is_outside = ~evidence.allows(nodes, rows, evidence.values[..., None])[..., 0]
         low, high = evidence.bounds.detach().double()
         is_empty = (low.ceil().clamp(min=0) > high.floor().minimum(levels[:, None] - 1)).where(
             levels[:, None] > 0, low >= high
