@@ -2,7 +2,8 @@
 
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +22,11 @@ def exact_product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, for answers that are called exact."""
     dtype = product_dtype(left.dtype)
     return left @ right if dtype == left.dtype else (left.to(dtype) @ right.to(dtype)).to(left.dtype)
+
+
+def on_host() -> AbstractContextManager[Any]:
+    """Make new tensors on the CPU. Setting a default device slows every call of torch, so do it only if need be."""
+    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
 
 
 @contextmanager

@@ -132,10 +132,11 @@ def _leave_one_out(counts: Tensor, priors: Tensor) -> Tensor:
     """Each node's sum of n log(max(n - 1, 0) + prior) over its counts n, for (nodes, options) priors."""
     counts = counts.flatten(1)
     # Counts up to 1 share one logarithm, and the others are fewer than the rows, however large the table.
-    is_repeated = counts > 1
-    sizes = is_repeated.sum(1, keepdim=True)
-    is_filled = torch.arange(int(sizes.max()), device=counts.device) < sizes
-    repeated = counts.new_ones(is_filled.shape).masked_scatter_(is_filled, counts.masked_select(is_repeated))
+    repeated = counts.clamp(min=1)
+    if counts.shape[1] > _NARROW:
+        sizes = (is_repeated := counts > 1).sum(1, keepdim=True)
+        is_filled = torch.arange(int(sizes.max()), device=counts.device) < sizes
+        repeated = counts.new_ones(is_filled.shape).masked_scatter_(is_filled, counts.masked_select(is_repeated))
     scores = counts.sum(1, keepdim=True) * priors.log()
     for block in repeated.split(per_chunk(priors.numel(), counts.device), 1):
         scores += ((block[:, None] - 1) / priors[:, :, None]).add_(1).log_().mul_(block[:, None]).sum(2)

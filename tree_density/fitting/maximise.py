@@ -16,6 +16,7 @@ from ..data.processes import ProcessGroup
 from ..data.rows import Rows
 from ..data.supply import Supply
 from ..data.units import grid_steps, robust_units
+from ..devices import on_host
 from ..evaluation.factorisation import Factorisation, Term
 from ..factors.base import SMALLEST_SCALE, Batch, Given, Statistic
 from ..factors.marginal_transform import Curve
@@ -123,7 +124,7 @@ def _blank_model(spec: Spec, rows: Rows, components: int) -> TreeDensity:
     """An untrained model, in the units of `rows`."""
     schema = spec.schema or rows.schema
     continuous, size = schema.continuous, len(schema)
-    with torch.device("cpu"):
+    with on_host():
         model = TreeDensity(
             spec.structure,
             factor=spec.family,

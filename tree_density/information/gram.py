@@ -55,7 +55,7 @@ class Counter:
         self.integer = has_int8_products(device)
         self.packed = not self.integer and width > 96 and _has_exact_products(device)
         unit = 16 if self.integer else 3 if self.packed else 1
-        padded = max(-(-width // unit) * unit, 32 * self.integer)
+        padded = max(-(-width // unit) * unit, 32 * (self.integer and device.type != "cpu"), 1)
         self.chunk_rows = max(4080, (1 << 20) // padded // 16 * 16)
         if device.type != "cpu":
             self.chunk_rows = min(1 << 22, (1 << 28) // padded // 16 * 16)

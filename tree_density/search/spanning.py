@@ -1,6 +1,7 @@
 """Maximum spanning trees, and the choice of their roots."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from ..structure import Edge, Structure
 from ..tensors import as_tensor, index, per_chunk, spans
+
+_SMALL = 512  # variables, whose weights are quicker to move to the host than to search where they are
 
 
 def chow_liu(weights: Any, *, threshold: float = -math.inf) -> Structure:
@@ -36,9 +39,10 @@ def chow_liu(weights: Any, *, threshold: float = -math.inf) -> Structure:
 def spanning_forest(weights: Tensor, threshold: float) -> Structure:
     """Boruvka's algorithm: in each round every tree but the largest takes its heaviest edge to another.
 
-    There are at most log2(d) rounds, each with one transfer from the device.
+    There are at most log2(d) rounds, and a large matrix stays on its device.
     """
     size = len(weights)
+    weights = weights.cpu() if size <= _SMALL else weights
     leader = list(range(size))
     edges: list[Edge] = []
 
@@ -65,20 +69,18 @@ def spanning_forest(weights: Tensor, threshold: float) -> Structure:
 
 def _heaviest_edges(weights: Tensor, nodes: np.ndarray, tree: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The weight and the far end of each node's heaviest edge out of its own tree."""
-    if weights.device.type == "cpu":  # numpy's comparisons and argmax are several times faster than torch's
-        arrays: tuple[Any, ...] = weights.numpy(), nodes, tree.astype(np.int32)
-    else:
-        arrays = weights, index(nodes, weights.device), index(tree, weights.device)
-    matrix, rows, labels = arrays
-    found = []
+    # numpy's comparisons and argmax are several times faster than torch's, and the indexing reads the same.
+    is_host = weights.device.type == "cpu"
+    matrix: Any = weights.numpy() if is_host else weights
+    integers: Any = partial(np.asarray, dtype=np.int32) if is_host else partial(index, device=weights.device)
+    rows, labels, counter = map(integers, (nodes, tree, np.arange(len(nodes))))
+    best, partners = matrix[0][rows], integers(np.zeros_like(nodes))
     for span in spans(len(nodes), per_chunk(len(tree), weights.device, 1 << 17)):
         block = matrix[rows[span]]
         block[labels[rows[span], None] == labels] = -math.inf
-        partners = torch.as_tensor(block.argmax(1), device=weights.device)
-        best = torch.as_tensor(block, device=weights.device).gather(1, partners[:, None])[:, 0]
-        found.append(torch.stack([best.double(), partners.double()]))
-    best, partners = torch.cat(found, 1).cpu().numpy()
-    return best, partners.astype(np.int64)
+        partners[span] = block.argmax(1)
+        best[span] = block[counter[: len(block)], partners[span]]
+    return (best, partners) if is_host else (best.cpu().numpy(), partners.cpu().numpy())
 
 
 def best_roots(forest: Structure, reversal_gains: np.ndarray) -> Structure:
