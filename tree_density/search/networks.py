@@ -82,6 +82,8 @@ class Problem:
             if constraints.is_local:
                 for limit in self._limits(smallest.max_parents, max_parents) if start is None else [max_parents]:
                     search.explore(limit, np.random.default_rng(seed))
+                    if search.is_settled(max_parents):
+                        break
             else:
                 search.climb(max_parents)
         best = max((search.structure for search in searches), key=lambda found: self.scores.totals(found)[1])
