@@ -3,7 +3,6 @@
 from dataclasses import replace
 from functools import cached_property, partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +13,6 @@ from ..information.counts import PairCounts
 from ..information.direction import reversal_gains
 from ..information.edges import class_edge_gains, edge_gains, family_scorer
 from ..information.gram import mirrored
-from ..information.regression_families import GaussianScorer
 from ..randomness import uniform
 from ..search.networks import Problem
 from ..search.ordered import earlier_parents, prim_order
@@ -26,7 +24,6 @@ from .spec import Spec
 
 _MAX_CLASSES = 32  # values of a context within which discrete pairs are counted
 _MOST_LOGISTIC_PARENTS = 24
-_MANY_PARENTS = 5
 
 
 class Search:
@@ -74,15 +71,6 @@ class Search:
             edges = [(parent, child) for parent, child in structure.edges if levels[parent] or not levels[child]]
             structure = Structure.from_edges(edges, len(levels))
         return self.rows.processes.first(structure)
-
-    def lacks_parents(self, structure: Structure, limit: float) -> bool:
-        """Whether binary tables are often too dear to take one more parent that plainly matters."""
-        size = len(structure)
-        crowded = [(node, found) for node, found in enumerate(structure.parents) if _MANY_PARENTS <= len(found) < limit]
-        if not crowded or max(self.rows.schema.levels) > 2:
-            return False
-        information = GaussianScorer(self._correlation)(crowded, np.tile(np.arange(size + 1), (len(crowded), 1)))[0]
-        return bool(((information - information[:, -1:]).max(1) * self.rows.count > 12 + np.log(size)).mean() >= 0.25)
 
     @cached_property
     def _pairs(self) -> PairCounts:

@@ -28,6 +28,7 @@ _SMALL_CELLS = 1 << 17  # beyond this, a continuous mixture beats the few compon
 _VAST_CELLS = 1 << 23  # beyond this, only the richest candidate is worth its time
 _AMPLE_ROWS = 4000  # with more, a few components add nothing to an autoregressive model
 _RANKING_ROUNDS = 4
+_MANY_PARENTS = 5
 
 
 class _Scored(NamedTuple):
@@ -212,12 +213,13 @@ def _noise(components: int, rows: Rows) -> float:
 
 
 def _outgrows_tables(estimate: Estimate, spec: Spec, rows: Rows) -> bool:
-    """Whether some table is too large for the rows, or too dear to take a parent that plainly matters."""
+    """Whether some table is too large for the rows, or so large that its cost may have kept a parent out."""
     structure, levels = estimate.spec.structure, rows.schema.array
     if structure is None or spec.components != 1 or rows.context is not None:
         return False
     if estimate.search is not None:
-        return estimate.search.lacks_parents(structure, math.inf if spec.max_parents == "auto" else spec.max_parents)
+        limit = math.inf if spec.max_parents == "auto" else spec.max_parents
+        return levels.max() == 2 and any(_MANY_PARENTS <= len(found) < limit for found in structure.parents)
     return any(
         len(found) > 4 and np.prod(levels[list(found)], dtype=float) > rows.count / 20 for found in structure.parents
     )
