@@ -170,7 +170,7 @@ class Search:
     def explore(self, max_parents: int, random: np.random.Generator) -> None:
         """Climb, and then climb again from equivalent structures, from which other changes are open."""
         best, best_parents, stalls = self.climb(max_parents), self.parents.copy(), 0
-        patience = int(np.clip(200 / self.size, 2, 8))  # small graphs are cheap, and get fewer chances a try
+        patience = int(np.clip(200 / self.size, 2, 20))  # small graphs are cheap, and get fewer chances a try
         for _ in range(_MAX_SCREENINGS):
             if self.is_late or not self.scores.rescreen(self.parents, self.permitted, max_parents):
                 break
