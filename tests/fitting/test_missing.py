@@ -122,3 +122,14 @@ def test_missing_cells_pass_through_every_other_entry_point():
     assert high.held_out > low.held_out + 0.8
     assert_close(x, before, equal_nan=True)
     assert_close(*(td.fit(x, training=BRIEF).state_dict() for _ in range(2)))
+
+
+@pytest.mark.parametrize("max_parents", [1, "auto"])
+def test_a_complete_column_keeps_its_marginal_when_it_hides_another(max_parents):
+    count = 1 + torch.poisson(torch.full((2000,), 1.5))
+    x = torch.stack([(30 - 2 * count + 3 * torch.randn(2000)).masked_fill(count == 1, NAN), count], 1)
+    model = td.fit(x, max_parents=max_parents, discrete=[], domains={1: td.Domain(1, step=1)}, training=BRIEF)
+    assert model.structure.edges == ((1, 0),)
+    assert model().log_prob(torch.tensor([NAN, 1])).exp().item() == pytest.approx(
+        float((count == 1).sum() / 2000), abs=0.02
+    )

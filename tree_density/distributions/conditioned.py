@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, ClassVar, Protocol
 
+import numpy as np
 import pyro.distributions as dist
 import torch
 from torch import Tensor
@@ -13,8 +14,8 @@ from torch.distributions import Distribution, constraints
 from ..evaluation.factorisation import Factorisation
 from ..evaluation.support import RowSupport
 from ..factors.table import Table
+from ..queries.errors import Tolerance
 from ..queries.event import EmptyEvent, Event
-from ..queries.importance import Tolerance
 from ..queries.query import Query
 from ..tensors import whole_number
 from .copying import Categorical, Copyable, Normal
@@ -49,7 +50,7 @@ class ConditionedDistribution(Copyable, dist.TorchDistribution):
     def __init__(self, joint: Joint, evidence: Tensor, event: Event | None = None) -> None:
         self.joint, self.event, evidence = joint, event, evidence.to(joint.factorisation.loc.device)
         query = self._query(evidence, event)
-        shape = torch.broadcast_shapes(query.shape, joint.batch_shape)
+        shape = torch.Size(np.broadcast_shapes(query.shape, joint.batch_shape))  # torch's own imports SymPy
         self.evidence, self.has_rsample = evidence.expand(*shape, -1), joint.factorisation.is_linear and event is None
         self.query = query if shape == query.shape else self._query(self.evidence, event)
         super().__init__(shape, evidence.shape[-1:], validate_args=False)
@@ -171,7 +172,10 @@ class ConditionedDistribution(Copyable, dist.TorchDistribution):
 
     @torch.no_grad()
     def best_values(self) -> Tensor:
-        """To fill rows: each discrete cell's most probable level, and each other's mean. Any grids are coarse."""
+        """To fill rows: each discrete cell's most probable level, and each other's mean.
+
+        It is quicker than `mean`: grids are coarse, and a tolerance is in units of the column's spread.
+        """
         return self.query.on_coarse_grids().best_values()[0].reshape(self.shape())
 
     def marginal(self, variable: int) -> Distribution:

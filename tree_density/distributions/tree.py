@@ -20,9 +20,10 @@ from ..evaluation.entropy import exact_entropy
 from ..evaluation.factorisation import Factorisation
 from ..evaluation.sampling import draw
 from ..evaluation.support import RowSupport
+from ..queries.errors import Tolerance
 from ..queries.event import Event
-from ..queries.importance import Tolerance
 from ..queries.query import Query
+from ..queries.surprise import surprise
 from ..schema import Schema, Summary
 from ..structure import Structure
 from ..tensors import as_tensor, recomputed, whole_number
@@ -113,6 +114,11 @@ class TreeDistribution(Copyable, dist.TorchDistribution):
         if isinstance(x, Event):
             return self._given_nothing().condition(x)
         return ConditionedDistribution(self, self.rows(x)[0]).checked()
+
+    def surprise(self, x: Any) -> Tensor:
+        """For each cell of `x`, -log P(a value at most as likely | the rest of its row). A missing cell has NaN."""
+        shape, rows, context = flatten(self.rows(x)[0], self.context)
+        return surprise(self.factorisation, rows, context, self.tolerance is not None).view(*shape, rows.shape[1])
 
     def component_probabilities(self, x: Any) -> Tensor:
         """(..., components): each row's posterior over a mixture's components. The rows may have missing cells."""

@@ -72,6 +72,8 @@ def converge(estimate: Estimate, rows: Rows, held_out: Rows | None) -> Estimate:
             rounds = _EXACT_ROUNDS
         elif rounds > 1 and not estimate.fitted.structure.edges:  # the available cases were all there is to know
             rounds = 0
+        elif rounds > 1 and estimate.search is not None and estimate.search.rows.imputed is not None:
+            rounds -= 1  # the search has made the first
     elif has_closed_form(estimate.fitted):
         rounds = _MIXTURE_ROUNDS if is_exact(estimate.fitted, rows) else _TRAINED_ROUNDS
         if rounds == _MIXTURE_ROUNDS and Supply(rows).unseen:  # a little of the sample does the long creep

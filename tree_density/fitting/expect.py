@@ -27,7 +27,7 @@ _AFFORDABLE = 1 << 24  # floats, to sum over the latents of every incomplete row
 _LIGHT = 32  # floats for each cell, which any number of rows can afford
 _NEGLIGIBLE = 1e-4  # a responsibility
 _CACHED_CELLS = 1 << 26
-_BURN_IN, _FIRST_DRAWS = 2, 16  # Gibbs sweeps; and importance draws, from which a new chain starts
+_BURN_IN, _FIRST_DRAWS = 2, 16  # Gibbs sweeps; and importance draws
 
 
 def is_exact(model: TreeDensity, rows: Rows) -> bool:
@@ -133,7 +133,7 @@ class ExpectedRows:
 def draw(model: TreeDensity, rows: Rows, chain: Rows | None = None, copies: int = 1, labelled: bool = True) -> Rows:
     """Monte Carlo: `copies` adjacent draws of each row's latents, which share its weight.
 
-    Where the posterior cannot be drawn from directly, Gibbs sampling goes on from an earlier result, `chain`.
+    In a dense network of discrete variables, Gibbs sampling goes on from an earlier result, `chain`.
     A mixture's copies differ only in their component, which is dropped unless `labelled`.
     """
     view, completed = model.factorisation(), rows.resident
@@ -179,7 +179,7 @@ def _log_joint(view: Factorisation, rows: Rows) -> Tensor:
 def _missing_cells(view: Factorisation, rows: Rows, state: Rows | None, copies: int) -> Tensor:
     """(copies, rows, variables), given the component if there is one."""
     query = rough_query(view, rows, _FIRST_DRAWS)
-    if query.draws_directly:
+    if query.draws_directly or len(rows.schema.continuous):
         return query.sample(copies)
     start, is_missing = query.sample(1)[0] if state is None else state.values, rows.values.isnan()
     gibbs, draws = Gibbs(view, np.flatnonzero(rows.summary.has_missing)), []

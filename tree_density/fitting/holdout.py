@@ -10,7 +10,7 @@ from ..data.copies import POINT_MASS
 from ..data.rows import Rows
 from ..evaluation.factorisation import Factorisation
 from ..models.density import TreeDensity
-from ..queries.importance import Tolerance
+from ..queries.errors import Tolerance
 from ..queries.query import Query
 from ..randomness import seeded
 

@@ -20,6 +20,7 @@ from ..structure import Structure
 from ..tensors import index
 from .expect import draw_marginally
 from .maximise import maximise
+from .selection_bias import against_selection_bias
 from .spec import Spec
 
 _MAX_CLASSES = 32  # values of a context within which discrete pairs are counted
@@ -31,6 +32,9 @@ class Search:
 
     def __init__(self, rows: Rows, spec: Spec) -> None:
         schema, is_linear, labels = rows.schema, spec.family is LinearGaussian, rows.labels
+        constraints = spec.constraints
+        if constraints is None and len(schema.continuous) and not is_linear:
+            constraints = against_selection_bias(rows)  # where EM is exact, it needs no help
         self.rows = residuals = rows = rows if rows.context is None else rows.resident
         if labels is not None:
             residuals = _within_components(rows, labels)
@@ -48,7 +52,7 @@ class Search:
             edges.gains,
             scorer,
             edges.charge,
-            spec.constraints,
+            constraints,
             reversals if len(schema.continuous) else None,
             edges.support,
         )

@@ -29,6 +29,7 @@ _VAST_CELLS = 1 << 23  # beyond this, only the richest candidate is worth its ti
 _AMPLE_ROWS = 4000  # with more, a few components add nothing to an autoregressive model
 _RANKING_ROUNDS = 4
 _MANY_PARENTS = 5
+_PARENTS_IF_MISSING = 6  # each one more makes the groups of missing cells larger, and every query dearer
 
 
 class _Scored(NamedTuple):
@@ -125,13 +126,18 @@ def select(spec: Spec, rows: Rows, validation: Rows | None) -> Estimate:
             single_spec if spec.components == "auto" else replace(single_spec, components=spec.components), rows
         )
 
+    is_flexible = len(rows.schema.continuous) and spec.family is not LinearGaussian
+    if chooses_parents and is_flexible and spec.components == 1 and drawn_rounds(rows) > 1:
+        # Each candidate would need its own E step, and the largest nearly always wins. The penalty still prunes it.
+        limit = max(_PARENTS_IF_MISSING, single_spec.max_parents)
+        return initialise(replace(spec, max_parents=limit), rows, tries=min(2, drawn_rounds(rows) - 1))
+
     judge = Judge(rows, validation, spec)
     is_ample = is_rich and judge.rows.count > _AMPLE_ROWS
     if is_ample and spec.components == "auto" and judge.rows.values.numel() > _SMALL_CELLS:
         return converge(initialise(autoregressive(spec, judge.rows, None), judge.rows), judge.rows, judge.held_out)
     if chooses_parents:
         # An untrained start is blind to curved links, so flexible factors get the larger structure if in doubt.
-        is_flexible = len(rows.schema.continuous) and spec.family is not LinearGaussian
         single = judge.best(judge.networks(single_spec), -2 if is_flexible else 0)
     else:
         single = judge.ranked(initialise(single_spec, judge.rows))

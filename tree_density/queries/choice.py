@@ -12,8 +12,10 @@ from ..evaluation.factorisation import Factorisation
 from ..tensors import index
 from .base import Engine, NeedsTolerance
 from .elimination import EliminationEngine
+from .errors import Tolerance
+from .exact_groups import most_states
 from .gaussian import GaussianEngine
-from .importance import ImportanceEngine, Tolerance, most_states
+from .importance import ImportanceEngine
 from .mixture import MixtureEngine
 from .quadrature import QuadratureEngine
 from .tables import TableEngine

@@ -11,7 +11,6 @@ A sampled group gets rounds of ever more draws. Each refits the proposal, and on
 import math
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,29 +24,16 @@ from ..randomness import generator, uniform
 from ..tensors import recomputed
 from . import conditionals
 from .base import Atoms, Engine, Evidence, NeedsTolerance
+from .errors import Tolerance, fill_errors, marginal_errors, score_errors, score_variances
+from .exact_groups import enumerations, is_summed, solutions
 from .gibbs import Gibbs
-from .groups import Groups, Network, Values, ranks
+from .groups import Groups, Network, Values
 from .proposal import BLOCKS, Draws, Proposal
 
 _FIRST_DRAWS, _SEARCHES = 32, 4
 _FRUITLESS_DRAWS = 4096
 """If none of so many is possible, the evidence is taken to have probability zero."""
-_STUDENT = 2.43
-"""The quantile of Student's t for the scatter of `BLOCKS` runs that matches two standard errors."""
 _REPEATS, _SWEEPS = 0.01, 8
-
-
-class Tolerance(NamedTuple):
-    error: float
-    """Two standard errors: in nats for a score, and in standard deviations for a mean or a probability."""
-    max_draws: int
-    report: Callable[[Tensor], None] | None
-    """Is told the error that each row of a block reached. A miss is then no error."""
-
-
-def most_states(tolerance: Tolerance | None) -> int:
-    """Of a group of discrete cells that is summed exactly. Sampling a larger one is cheaper."""
-    return 4096 if tolerance is None else min(4096, max(64, 2 * tolerance.max_draws))
 
 
 class ImportanceEngine(Engine):
@@ -55,18 +41,22 @@ class ImportanceEngine(Engine):
 
     Args:
         reason: Why no other engine serves.
+        is_coarse: Whether its marginals need only be good enough to fill cells with.
     """
 
     draws_directly, is_dear, least_block = False, True, 1 << 23
 
-    def __init__(self, model: Factorisation, tolerance: Tolerance | None, reason: str) -> None:
+    def __init__(self, model: Factorisation, tolerance: Tolerance | None, reason: str, is_coarse: bool = False) -> None:
         super().__init__(model)
-        self.tolerance, self.reason = tolerance, reason
+        self.tolerance, self.reason, self.is_coarse = tolerance, reason, is_coarse
         self.cost = len(model) * (16 + (0 if model.log_weights is None else len(model.log_weights) // 2))
 
     @cached_property
     def network(self) -> Network:
         return Network(self.model)
+
+    def coarse(self) -> Engine:
+        return ImportanceEngine(self.model, self.tolerance, self.reason, is_coarse=True)
 
     def screening(self) -> Engine:
         if self.tolerance is None or self.tolerance.error == math.inf:
@@ -77,9 +67,9 @@ class ImportanceEngine(Engine):
         self, groups: Groups, assess: Callable[[Draws], tuple[Tensor, Tensor | bool]], is_score: bool = False
     ) -> Iterator[Draws]:
         """Every group once. `assess` gives the errors of some draws, and which groups want more all the same."""
-        is_small = _is_summed(groups, self.tolerance)
-        yield from _enumerations(groups, is_small)
-        if self.model.rules is not None and (solved := _solutions(groups)) is not None:
+        is_small = is_summed(groups, self.tolerance)
+        yield from enumerations(groups, is_small)
+        if self.model.rules is not None and (solved := solutions(groups)) is not None:
             is_small = is_small | torch.isin(groups.ids, solved.groups.ids)
             yield solved
         if is_small.all():
@@ -157,10 +147,10 @@ class ImportanceEngine(Engine):
 
     def _weighed(self, groups: Groups) -> Iterator[tuple[Draws, Tensor]]:
         """Draws, with log-weights that have the gradient of the evidence, and whose sum has an unbiased logarithm."""
-        for draws in self._answers(groups, lambda draws: (_score_errors(draws), False), is_score=True):
+        for draws in self._answers(groups, lambda draws: (score_errors(draws), False), is_score=True):
             log_weights = draws.log_weights
             if draws.noise is not None:
-                log_weights = log_weights + (_score_variances(draws) / 2).clamp(max=0.5)[:, None]
+                log_weights = log_weights + (score_variances(draws) / 2).clamp(max=0.5)[:, None]
                 if torch.is_grad_enabled():
                     terms = recomputed(_differentiable_terms, draws)
                     log_weights = log_weights + (terms - terms.detach())
@@ -197,7 +187,9 @@ class ImportanceEngine(Engine):
             ]
 
         def assess(draws: Draws) -> tuple[Tensor, bool]:
-            return _marginal_errors(draws, wanted(draws.groups), with_quantiles=node is not None), False
+            if self.is_coarse:
+                return fill_errors(draws, wanted(draws.groups)), False
+            return marginal_errors(draws, wanted(draws.groups), with_quantiles=node is not None), False
 
         groups = Groups.of(self.network, evidence, asked)
         groups = groups.select(groups.cells.groups[wanted(groups)].bincount(minlength=len(groups)) > 0)
@@ -209,8 +201,10 @@ class ImportanceEngine(Engine):
     def sample(self, evidence: Evidence, count: int) -> Tensor:
         """Sampling importance resampling. Where that leaves too few distinct draws, a Markov chain moves them."""
 
+        is_rough = self.tolerance is not None and self.tolerance.error == math.inf
+
         def repeats(draws: Draws) -> Tensor:
-            return (draws.weights - 1 / count).relu_().sum(1) > _REPEATS
+            return ((draws.weights - 1 / count).relu_().sum(1) > _REPEATS) & (not is_rough)
 
         groups, size = Groups.of(self.network, evidence), len(self.model)
         columns, is_poor = (
@@ -221,7 +215,7 @@ class ImportanceEngine(Engine):
             cells = draws.groups.cells
             picks = draw_states(draws.log_weights, count) if draws.noise is None else _resampled(draws.weights, count)
             columns[cells[:2]] = draws.drawn.values.gather(1, picks[cells.groups])
-            if draws.noise is not None:
+            if draws.noise is not None and not is_rough:
                 is_poor[draws.groups.rows[repeats(draws) | (draws.effective < 4)]] = True
         context = columns[size + 1 :].flatten(1) if len(self.network.features) else None
         result = complete(self.model.labelled, columns[:size].flatten(1), context).view(size, -1, count)
@@ -246,11 +240,11 @@ class ImportanceEngine(Engine):
         """Exact in a row whose groups are all summed. Otherwise the best of several annealed draws."""
         model, count, groups = self.model, 32, Groups.of(self.network, evidence, evidence.values.isnan())
         result, is_rough = groups.known.values.clone(), torch.zeros_like(evidence.values[0]).bool()
-        is_summed = _is_summed(groups, self.tolerance) & (not self.network.is_hidden)
-        for draws in _enumerations(groups, is_summed):
+        is_small = is_summed(groups, self.tolerance) & (not self.network.is_hidden)
+        for draws in enumerations(groups, is_small):
             cells = draws.groups.cells
             result[cells[:2]] = draws.drawn.values.gather(1, draws.log_weights.argmax(1, True)[cells.groups])[:, 0]
-        is_rough[groups.rows[~is_summed]] = True
+        is_rough[groups.rows[~is_small]] = True
         if len(rows := is_rough.nonzero()[:, 0]):
             if self.tolerance is None:
                 raise NeedsTolerance(self.reason)
@@ -265,84 +259,6 @@ class ImportanceEngine(Engine):
             )
             result[: len(model), rows] = tries.take_along_dim(scores.view(1, -1, count).argmax(2, True), 2)[:, :, 0]
         return result[: len(model)]
-
-
-def _log_states(groups: Groups) -> Tensor:
-    levels = groups.network.levels[groups.cells.nodes].double()
-    return groups.total(levels.log2().where(levels > 0, math.inf))
-
-
-def _is_summed(groups: Groups, tolerance: Tolerance | None) -> Tensor:
-    """Which groups have few states, or are one discrete cell."""
-    log_states, is_single = _log_states(groups), groups.cells.groups.bincount(minlength=len(groups)) == 1
-    return (log_states <= math.log2(most_states(tolerance)) + 1e-9) | (is_single & log_states.isfinite())
-
-
-def _enumerations(groups: Groups, chosen: Tensor) -> Iterator[Draws]:
-    """Every state of the groups in a mask, with its probability as its weight. Groups of like size go together."""
-    states = _log_states(groups).where(chosen, 0).exp2().round().long()
-    sizes = states.log2().ceil()
-    for size in sizes[chosen].unique():
-        count = int(states[alike := chosen & (sizes == size)].max())
-        for batch in groups.batches(alike, count):
-            cells, levels = batch.cells, batch.network.levels[batch.cells.nodes]
-            strides = ranks(cells.groups, levels.double().log2()).exp2().round().long()
-            steps = torch.arange(count, device=levels.device)
-            values = (steps // strides[:, None] % levels[:, None]).to(batch.known.values)
-            scores = None if torch.is_grad_enabled() else batch.network.normal_scores(cells.nodes, values)
-            drawn, is_barred = Values(values, scores), steps >= _log_states(batch).exp2().round()[:, None]
-            if batch.evidence.bounds is not None:
-                is_barred |= batch.total((~batch.evidence.allows(*cells[:2], values)).long()) > 0
-            log_weights = batch.log_probs(cells, drawn) + batch.log_probs(batch.children, drawn)
-            yield Draws(batch, drawn, log_weights.masked_fill(is_barred, IMPOSSIBLE))
-
-
-def _solutions(groups: Groups) -> Draws | None:
-    """The groups to whose every cell the rules leave one value."""
-    rules, values, (nodes, rows, _) = groups.network.model.rules, groups.evidence.values, groups.cells
-    assert rules is not None
-    nodes, before = nodes.clamp(max=len(values) - 1), values.where(~values.isnan(), groups.bounds)
-    low, high, log_measure = (each[nodes, rows, None] for each in rules.tightened(*before))
-    is_solved = ((low == high) & (groups.ends[0] < groups.ends[1]))[:, 0] & groups.has_ends
-    if not (chosen := groups.total((~is_solved).long()) == 0).any():
-        return None
-    kept, groups = chosen[groups.cells.groups], groups.select(chosen)
-    drawn = Values(low[kept])
-    scores = groups.log_probs(groups.cells, drawn) + groups.log_probs(groups.children, drawn)
-    return Draws(groups, drawn, (scores + groups.total(log_measure[kept])).clamp(min=IMPOSSIBLE))
-
-
-def _score_variances(draws: Draws) -> Tensor:
-    return draws.by_block(draws.weights).var(1) * BLOCKS
-
-
-def _errors(draws: Draws, variances: Tensor) -> Tensor:
-    """The second term allows for heavy weights that no draw has met."""
-    is_weighted = draws.groups.total(draws.groups.is_steered.long()) > 0
-    return (_STUDENT**2 * variances + is_weighted / draws.effective.square()).sqrt()
-
-
-def _score_errors(draws: Draws) -> Tensor:
-    return _errors(draws, _score_variances(draws))
-
-
-def _marginal_errors(draws: Draws, chosen: Tensor, with_quantiles: bool) -> Tensor:
-    """In each group, the worst of the `chosen` cells: of a number's mean, and of the probabilities of levels."""
-    nodes, _, owners = draws.groups.cells.select(chosen)
-    values, weights, levels = draws.drawn.values[chosen], draws.weights[owners], draws.groups.network.levels[nodes]
-    deviations = values - values[:, :1]  # so that a constant has none
-    deviations -= (weights * deviations).sum(1, keepdim=True)
-    deviations /= (weights * deviations.square()).sum(1, keepdim=True).sqrt().clamp(min=1e-6)
-    variances = draws.by_block(weights * deviations).square().sum(1) * (levels == 0)
-    if len(places := ((levels > 0) | with_quantiles).nonzero()[:, 0]):
-        codes = values[places].where(levels[places, None] > 0, (deviations[places].floor() + 2).clamp(0, 3)).long()
-        shares = weights.new_zeros(len(places), max(4, int(levels.max())) * BLOCKS)
-        shares = shares.scatter_add_(1, codes * BLOCKS + draws.blocks, weights[places]).view(len(places), -1, BLOCKS)
-        totals = shares.sum(2, keepdim=True)
-        scatter = (shares - totals * shares.sum(1, keepdim=True)).square().sum((1, 2))
-        variances[places] = variances[places].maximum(scatter / (totals * (1 - totals)).sum((1, 2)).clamp(min=1e-4))
-    worst = variances.new_zeros(len(draws.groups)).scatter_reduce_(0, owners, variances, "amax")
-    return _errors(draws, worst * BLOCKS / (BLOCKS - 1))
 
 
 def _differentiable_terms(draws: Draws) -> Tensor:

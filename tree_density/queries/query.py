@@ -16,8 +16,8 @@ from ..randomness import replayable
 from ..tensors import index, per_chunk, recomputed, spans
 from .base import Engine, Evidence
 from .choice import choose_engine, route_rows
+from .errors import Tolerance
 from .event import Event
-from .importance import Tolerance
 
 
 class Query:
