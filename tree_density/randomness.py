@@ -76,7 +76,7 @@ def foreign_draws() -> Iterator[None]:
         yield
 
 
-class _PassGenerator(TorchDispatchMode):
+class ThreadMode(TorchDispatchMode):
     """A mode is local to its thread, and sees each kernel however deeply a Python function calls it."""
 
     # The base class also saves and restores flags for the whole process, which two threads could leave set.
@@ -90,6 +90,8 @@ class _PassGenerator(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # torch would otherwise import its compiler, which takes seconds
 
+
+class _PassGenerator(ThreadMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         overload = _taking_generator(func)

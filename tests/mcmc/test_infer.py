@@ -1,3 +1,5 @@
+import math
+
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -82,7 +84,6 @@ def test_a_seed_fixes_the_draws_and_leaves_the_global_stream_alone(solved):
     assert torch.allclose(again.get_samples()["weights"], result.get_samples()["weights"], atol=1e-4)
 
 
-@pytest.mark.filterwarnings("ignore:the model cannot be vectorised")
 def test_constrained_sites_have_their_closed_forms():
     counts = torch.tensor([7.0, 2.0, 1.0])
 
@@ -98,7 +99,6 @@ def test_constrained_sites_have_their_closed_forms():
     assert_moments(draws["root"][:, 1, 0], 0.0, 5**-0.5)
 
 
-@pytest.mark.filterwarnings("ignore:the model cannot be vectorised")
 def test_enumerated_sites_are_summed_out_and_then_drawn():
     y = torch.tensor([-0.3, 0.2, 1.4, 2.5, 3.1, 3.6])
 
@@ -166,6 +166,28 @@ def failed(model, match, **options):
         result = td.infer(model, seed=0, **options)
     assert not result.converged and "Not converged" in repr(result)
     return result
+
+
+def test_separate_modes_fail_the_verdict():
+    def model():
+        pyro.sample("y", dist.Normal(pyro.sample("root", dist.Normal(0.0, 3.0)) ** 2, 0.1), obs=torch.tensor(4.0))
+
+    failed(model, "chains disagree.*'root'")
+
+
+def test_chains_that_drift_without_bound_fail_the_verdict():
+    def model():
+        pyro.sample("fine", dist.Normal(0.0, 1.0))
+        pyro.sample("loose", dist.Normal(0.0, 1.0).mask(False))
+
+    assert "'fine'" not in " ".join(failed(model, "'loose'").problems)
+
+
+def test_a_hard_edge_fails_the_verdict():
+    def model():
+        pyro.factor("wall", torch.where(pyro.sample("x", dist.Normal(0.0, 1.0)) < 1, 0.0, -math.inf))
+
+    assert failed(model, "diverged.*'x'").divergences
 
 
 def test_a_run_out_of_time_says_so_and_has_draws(solved):

@@ -170,10 +170,11 @@ class Frame:
     def noise(self, parameters: Tensors, value: Tensor) -> Tensor:
         """The inverse of `draw`. What is parallel there is sequential here: one pass for each hub."""
         start, (hubs, centred) = self.start, self._whitened_hubs(parameters, value)
-        shaped = torch.zeros_like(hubs)
-        for done in range(self.hubs):
-            shift, log_scale = _linear(self.hub_units.weights(parameters["hub_weights"]), shaped)
-            shaped = torch.cat([((hubs - shift) * torch.exp(-log_scale))[:, : done + 1], shaped[:, done + 1 :]], 1)
+        shaped = hubs[:, :0]
+        columns = self.hub_units.weights(parameters["hub_weights"]).split(1, 2) if self.hubs else ()
+        for done, (hub, weights) in enumerate(zip(hubs.split(1, 1), columns, strict=False)):
+            shift, log_scale = _linear(weights[: 1 + done], shaped)
+            shaped = torch.cat([shaped, (hub - shift) / log_scale.exp()], 1)
         if self.nodes:
             nodes = (value - start.loc)[:, start.order[self.hubs :]].T
             nodes = stretched(nodes, start.directions, start.duals, -self._stretches(parameters))
@@ -244,7 +245,7 @@ def _key(name: str) -> str:
 
 def _linear(weights: Tensor, hubs: Tensor) -> tuple[Tensor, Tensor]:
     """The shifts and log-scales, which broadcast to (rows, latents)."""
-    both = pad(hubs, (1, 0), value=1.0) @ weights.flatten(1) if hubs.shape[1] else weights.flatten(1)
+    both = torch.addmm(weights[0].flatten(), hubs, weights[1:].flatten(1)) if hubs.shape[1] else weights.flatten(1)
     shift, log_scale = both.chunk(2, 1)
     return shift, log_scale.clamp(-_MOST_LOG_SCALE, _MOST_LOG_SCALE)
 

@@ -13,16 +13,19 @@ from ..randomness import normal, uniform
 from ..tensors import per_chunk
 from . import hmc
 from .convergence import SUPERCHAINS, Mixing
+from .recording import Function
 from .refit import Map, refitted
-from .tape import taped
+from .tape import Tape, taped
 from .target import Target
 
 _EXPLORING, _TUNING, _LEAST_LENGTH, _BLOCK = 24, 16, 100, 20  # transitions
 _REFITS = 6
+_FREE_CELLS = 1 << 15  # for all chains together: about as costly as starting the kernels
 _ACCEPTANCE_RATES = 0.8, 0.95  # after a divergence, sampling starts again at the second
 _FINEST = 4096  # leapfrogs in a refined trajectory
 _ESS_PER_CHAIN = 16  # many chains that never move would otherwise add up to many effective draws
 _PATIENCE = 800  # transitions, before chains that do not improve are given up
+_USUAL_LEAPFROGS = 16  # with longer trajectories, patience runs out sooner
 _MOST_CELLS = 1 << 27  # of stored draws; beyond that they are thinned
 
 
@@ -39,10 +42,10 @@ class Run(NamedTuple):
 
 def chain_count(target: Target) -> int:
     """As many as cost little more than one. It must not depend on a timing, or a seed would not fix the draws."""
-    if not target.potential.is_vectorised:
+    if not target.is_batched:
         return 2 * SUPERCHAINS
     device = target.start.device
-    affordable = per_chunk(target.potential.cells, device, 1 << 15, least=16)
+    affordable = per_chunk(target.potential.cells, device, _FREE_CELLS, least=16)
     return min(1 << affordable.bit_length() - 1, 64 if device.type == "cpu" else 256)
 
 
@@ -79,21 +82,24 @@ class Chains:
             points, log_jacobian = guide(noise)
             return self.target.log_density(points) + log_jacobian
 
+        plain, cells = hmc.Density.of(log_density), self.target.potential.cells
+
         @functools.cache
-        def tape(count: int) -> hmc.Density:
-            return taped(hmc.with_gradient(log_density), [noise[:count]], [noise[-count:] * 0.9])
+        def tapes(width: int) -> list[Function]:
+            whole = taped(plain.both, [noise[:width]], [noise[-width:] * 0.9]) if self.target.is_batched else plain.both
+            return [whole, whole.only(slice(1, 2)) if isinstance(whole, Tape) else whole]
 
-        def density(position: Tensor) -> tuple[Tensor, ...]:
+        def evaluate(position: Tensor, is_partial: bool = False) -> tuple[Tensor, ...]:
             self.gradients += (count := len(position))
-            if not self.target.potential.is_vectorised:
-                return hmc.with_gradient(log_density)(position)
-            if count == self.count:
-                return tape(count)(position)
+            if count == self.count or not self.target.is_batched:
+                return tapes(self.count)[is_partial](position)
             # A tape has one shape, and most refinements are for a chain or two.
-            rows = torch.arange(2 if count <= 2 else self.count, device=position.device) % count
-            return tuple(result[:count] for result in tape(len(rows))(position[rows]))
+            width = 2 if count <= 2 and cells * self.count > _FREE_CELLS else self.count
+            rows = torch.arange(width, device=position.device) % count
+            return tuple(result[:count] for result in tapes(width)[is_partial](position[rows]))
 
-        self.guide, self.density, self.state = guide, density, hmc.State.at(density, noise)
+        self.guide, self.density = guide, hmc.Density(evaluate, lambda position: evaluate(position, True)[-1])
+        self.state = hmc.State.at(self.density, noise)
 
     def _advance(
         self, most_leapfrogs: float = math.inf, brakes: Tensor | float = 1.0, refines: bool = False
@@ -123,7 +129,8 @@ class Chains:
         self._tune(_EXPLORING, _ACCEPTANCE_RATES[0], most_leapfrogs=8, judges=near)
         # A chain far below the others is lost on its way, or in a mode of no weight.
         position, log_density = self.state.position, self.state.log_density.nan_to_num(-math.inf)
-        floor = log_density[:near].median() - 10 - 3 * math.sqrt(position.shape[1])
+        size = position.shape[1]  # the neck of a funnel can be a few nats a latent higher, and have no more weight
+        floor = (log_density[:near].median() - 10 - 3 * math.sqrt(size)).maximum(log_density.max() - 30 - 5 * size)
         plausible = position[log_density >= floor]
         distances = torch.cdist(plausible, plausible)
         chosen = [int(distances.sum(1).argmin())]
@@ -143,13 +150,13 @@ class Chains:
             if self.is_late():
                 break
             acceptance = self._advance(most_leapfrogs, brakes).acceptance_rate
-            self.step = hmc.adapted_step(
-                self.step, (acceptance * brakes - 4 * (acceptance < 1e-9))[:judges], rate, number
-            )
+            self.step = hmc.adapted_step(self.step, (acceptance * brakes)[:judges], rate, number)
             brakes = (brakes * torch.where(acceptance < 0.01, 0.25, 4.0)).clamp(max=1)
             path.append(self.state.position)
         positions = torch.stack(path[len(path) // 4 :])
-        if judges is None and 0 < (length := hmc.trajectory_length(positions)) < math.inf:
+        grouped = positions.unflatten(1, (SUPERCHAINS, -1))  # no trajectory could span the gap between two modes
+        centred = (grouped - grouped.mean((0, 2), keepdim=True)).flatten(1, 2)
+        if judges is None and 0 < (length := hmc.trajectory_length(centred)) < math.inf:
             self.length = length
         return positions
 
@@ -158,7 +165,7 @@ class Chains:
         rate, is_improving = _ACCEPTANCE_RATES[0], True
         for number in range(_REFITS + 1):
             self.bar.set_description("warming up", refresh=False)
-            positions = self._tune(_TUNING * (2 + number), rate, most_leapfrogs=8 << number)
+            positions = self._tune(_TUNING * (2 + number * is_improving), rate, most_leapfrogs=8 << number)
             is_short = self.length / self.step < 2 * (math.pi / 2) / self.ideal_step
             if is_short or not is_improving or number == _REFITS or self.is_late():
                 break
@@ -178,7 +185,6 @@ class Chains:
         """Nothing adapts here. If it `may_restart`, it stops at a divergence."""
         self.bar.set_description("sampling", refresh=False)
         wanted, stride = max(draws, _ESS_PER_CHAIN * self.count), 1
-        history: list[tuple[int, float]] = []
         points: list[Tensor] = []
         records: list[hmc.Transition] = []
         diverged = False  # after that the verdict is lost, and a hard edge would make every refinement fail slowly
@@ -202,10 +208,11 @@ class Chains:
             if diverged and (may_restart or len(points) >= _PATIENCE):
                 return run._replace(ending="diverged")
             # Four times the work should leave a quarter of the shortfall. Noise alone can leave a small one.
-            earlier = [value for count, value in history if 4 * count <= done]
-            if done >= _PATIENCE and earlier and shortfall >= max(earlier[-1] / 1.5, 2 * _PATIENCE / done):
-                return run._replace(ending="stuck")
-            history.append((done, shortfall))
+            is_long = done * max(1, self.length / self.step / _USUAL_LEAPFROGS) >= _PATIENCE
+            if is_long and shortfall >= 2 * _PATIENCE / done:
+                earlier = float(Mixing.of(stacked[: len(points) // 4]).shortfall(wanted).max())
+                if shortfall >= earlier / 1.5:
+                    return run._replace(ending="stuck")
             if stacked.numel() > _MOST_CELLS and len(points) * self.count > 4 * wanted:
                 pairs = zip(records[::2], records[1::2], strict=True)
                 records = [second._replace(diverging=first.diverging | second.diverging) for first, second in pairs]

@@ -9,11 +9,29 @@ from torch import Tensor
 
 from ..randomness import generator, normal, uniform
 
-Density = Callable[[Tensor], tuple[Tensor, ...]]
-"""From (chains, size) positions to their (chains,) log-densities, and the gradients of those."""
-
 _UNSTABLE, _DIVERGENCE = 20, 1000  # nats of energy error; the second is Stan's
 _MOST_LEAPFROGS = 256
+_INSTABILITY_COST = 10  # rejections
+
+
+class Density(NamedTuple):
+    """Functions of (chains, size) positions."""
+
+    both: Callable[[Tensor], tuple[Tensor, ...]]
+    """Their (chains,) log-densities, and the gradients of those."""
+    gradient: Callable[[Tensor], Tensor]
+    """It can cost much less alone, and is all that a trajectory needs until its end."""
+
+    @classmethod
+    def of(cls, log_density: Callable[[Tensor], Tensor]) -> "Density":
+        def both(position: Tensor) -> tuple[Tensor, Tensor]:
+            with torch.enable_grad():
+                values = log_density(position := position.detach().requires_grad_())
+                if not values.requires_grad:
+                    return values, torch.zeros_like(position)
+                return values.detach(), torch.autograd.grad(values, position, torch.ones_like(values))[0]
+
+        return cls(both, lambda position: both(position)[1])
 
 
 class State(NamedTuple):
@@ -23,7 +41,7 @@ class State(NamedTuple):
 
     @classmethod
     def at(cls, density: Density, position: Tensor) -> "State":
-        return cls(position, *density(position))
+        return cls(position, *density.both(position))
 
     @property
     def is_finite(self) -> Tensor:
@@ -44,27 +62,17 @@ class Transition(NamedTuple):
     step_size: Tensor
 
 
-def with_gradient(log_density: Callable[[Tensor], Tensor]) -> Density:
-    def density(position: Tensor) -> tuple[Tensor, Tensor]:
-        with torch.enable_grad():
-            values = log_density(position := position.detach().requires_grad_())
-            if not values.requires_grad:
-                return values, torch.zeros_like(position)
-            return values.detach(), torch.autograd.grad(values.sum(), position)[0]
-
-    return density
-
-
 def leapfrog(
     density: Density, state: State, momentum: Tensor, steps: Tensor, count: int
 ) -> tuple[State, Tensor, Tensor]:
     """Where `count` steps end, the momentum there, and the energy error."""
     step, energy = steps[:, None], _energy(state, momentum)
     momentum = momentum.addcmul(step, state.gradient, value=0.5)
-    for _ in range(count):
-        state = State.at(density, state.position.addcmul(step, momentum))
-        momentum.addcmul_(step, state.gradient)
-    momentum.addcmul_(step, state.gradient, value=-0.5)
+    position = state.position.addcmul(step, momentum)
+    for _ in range(count - 1):
+        position.addcmul_(step, momentum.addcmul_(step, density.gradient(position)))
+    state = State.at(density, position)
+    momentum.addcmul_(step, state.gradient, value=0.5)
     return state, momentum, (_energy(state, momentum) - energy).nan_to_num(math.inf, math.inf, math.inf)
 
 
@@ -112,16 +120,19 @@ def jittered(step: float, length: float, like: Tensor) -> tuple[Tensor, int]:
 
 def adapted_step(step: float, acceptance: Tensor, target: float, number: int) -> float:
     """Robbins and Monro's update after transition `number`. With many chains, one transition tells much."""
-    return step * math.exp(max(-1, (float(acceptance.mean()) - target) / math.sqrt((1 - target) * (1 + number))))
+    rejection, is_stable = 1 - acceptance, acceptance > math.exp(-_UNSTABLE)
+    typical, unstable = float(rejection[is_stable].mean().nan_to_num(1)), 1 - float(is_stable.double().mean())
+    # Refining an unstable trajectory keeps all the chains waiting. But at a hard edge, no step is short enough.
+    excess = typical + _INSTABILITY_COST * unstable * (typical > (1 - target) / 10) - (1 - target)
+    return step * math.exp(max(-1, -excess / math.sqrt((1 - target) * (1 + number))))
 
 
-def trajectory_length(draws: Tensor) -> float:
-    r"""From (draws, chains, size): a quarter of the period in the widest direction, :math:`\pi \sigma / 2`.
+def trajectory_length(centred: Tensor) -> float:
+    r"""From centred (draws, chains, size): a quarter of the period in the widest direction, :math:`\pi \sigma / 2`.
 
     On a Gaussian, that makes both the position there and its square independent of their last values. Half of the
     chains find the principal axis and the others measure it, since among many axes one is always wide by chance.
     """
-    centred = draws - draws.mean((0, 1))
     finding, measuring = (half.flatten(0, 1) for half in centred.chunk(2, 1))
     variances = centred.square().mean((0, 1))
     axis = variances - variances.median() + 1e-3 * normal(variances)

@@ -66,7 +66,7 @@ def infer(
 
     with poutine.block(), seeded(whole_number(seed, "seed")), own_precision(device):
         target = Target(functools.partial(model, *args, **kwargs))
-        if not target.potential.is_vectorised:
+        if not target.is_batched:
             warnings.warn(
                 "the model cannot be vectorised, so infer runs a few chains in turn, which is slow. "
                 f"torch.vmap says: {target.potential.obstacle}",

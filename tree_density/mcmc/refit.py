@@ -15,9 +15,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from ..factors.gaussian import noise_log_prob
 from ..fitting.train import Adam
+from ..guide.covariance import Covariance
 from ..guide.curvature import Curvature
 from ..guide.factorise import factorise
 from ..guide.frame import Frame, Start, Tensors
@@ -25,12 +27,13 @@ from ..guide.gaussian import Gaussian
 from ..guide.setup import start_buffers
 from ..randomness import generator
 from ..tensors import per_chunk
-from .hmc import with_gradient
+from .hmc import Density
 from .tape import taped
 from .target import Target
 
 _STEPS, _CHECK_EVERY, _RATE = 400, 40, 0.04
 _MOST_DRAWS = 2048
+_CHANCE = 20  # what a squared correlation times the number of draws can reach by chance, as they are dependent
 
 
 class Map(NamedTuple):
@@ -105,21 +108,35 @@ def trained(guide: Map, data: tuple[Tensor, ...], held_out: tuple[Tensor, ...], 
     return best
 
 
+def scales_first(hubs: Tensor, points: Tensor, scores: Tensor) -> Tensor:
+    """The hubs, by how much each changes the size of other latents' gradients. One can scale only those after it."""
+    sizes = (scores.abs() + 1e-2 * scores.abs().median(0).values).log()
+    a, b = (normalize(columns - columns.mean(0), dim=0).nan_to_num(0) for columns in (points[:, hubs], sizes))
+    shared = (a.T @ b).square().scatter(1, hubs[:, None], 0)
+    return hubs[(shared - _CHANCE / len(points)).relu().sum(1).argsort(descending=True, stable=True)]
+
+
 def restructured(target: Target, guide: Map, points: Tensor, scores: Tensor) -> Map:
     """A Gaussian guide with the same hubs, whose arrows come from the Hessian where the draws are."""
-    start, count = guide.frame.start, guide.frame.hubs
-    hubs, nodes, points, scores = start.order[:count], start.order[count:], points.double(), scores.double()
-    loc = points.mean(0)
+    start, points, scores = guide.frame.start, points.double(), scores.double()
+    hubs, nodes = start.order.split([guide.frame.hubs, guide.frame.nodes])
+    hubs, loc = scales_first(hubs, points, scores), points.mean(0)
     centred = points - loc
     covariance = centred[:, hubs].T @ centred[:, hubs] / len(points)
     root = torch.linalg.cholesky(covariance + 1e-9 * covariance.diagonal().diag())
     whitened = torch.linalg.solve_triangular(root.T, centred[:, hubs], upper=True, left=False)
-    central = points[whitened.square().sum(1).argsort()[:2]]
-    unit = torch.cat([root.diagonal(), start.scales])[guide.frame.position]
-    sparse = factorise(Curvature(target.potential, central, 0, unit).among(nodes), unit[nodes], "auto")
+    unit = loc.index_copy(0, hubs, root.diagonal()).index_copy(0, nodes, start.scales.double())
+    sparse = Covariance.diagonal(unit[nodes])
+    if len(nodes):
+        central = points[whitened.square().sum(1).argsort()[:2]]
+        sparse = factorise(Curvature(target.potential, central, 0, unit).among(nodes), unit[nodes], "auto")
     # A Newton step takes each draw's nodes to about their mean given its hubs, which removes most of the noise.
     means = centred[:, nodes].T + sparse.root(sparse.root_transposed(scores[:, nodes].T))
     response = torch.linalg.solve_triangular(root, means @ whitened / len(points), upper=False, left=False)
+    # The best covariance for the hubs is the geometric mean of theirs and of the inverse of their gradients'.
+    pulls = (scores[:, hubs] + scores[:, nodes] @ response) @ root
+    spectrum, axes = torch.linalg.eigh(pulls.T @ pulls / len(points))
+    root = root @ torch.linalg.cholesky(axes * spectrum.clamp(min=1e-4).rsqrt() @ axes.T)
     q = Gaussian(loc.index_add(0, nodes, means.mean(1)), hubs, nodes, root, response, sparse, False)
     return Map.of(start_buffers(q, target.sites, start.loc))
 
@@ -129,13 +146,14 @@ def refitted(target: Target, guide: Map, draws: Tensor, is_late: Callable[[], bo
     draws = draws[:: math.ceil(draws.shape[:2].numel() / _MOST_DRAWS)]
     points = draws.transpose(0, 1).flatten(0, 1)
     chunks = points.split(per_chunk(target.potential.cells, points.device))
-    scores = torch.cat([with_gradient(target.log_density)(chunk)[1] for chunk in chunks]).nan_to_num(0, 0, 0)
+    scores = torch.cat([Density.of(target.log_density).gradient(chunk) for chunk in chunks]).nan_to_num(0, 0, 0)
     is_held = torch.arange(len(points), device=points.device) // len(draws) % 4 == 0  # whole chains
     data, held_out = (points[~is_held], scores[~is_held]), (points[is_held], scores[is_held])
     before = loss(guide, *held_out)
-    if guide.frame.nodes:
-        with contextlib.suppress(torch.linalg.LinAlgError):  # the chains have not moved
-            other = restructured(target, guide, *data)
-            guide = other if loss(other, *held_out) < before else guide
-    guide = trained(guide, data, held_out, is_late)
-    return guide, before / max(loss(guide, *held_out), 1e-30), len(points)
+    start = guide
+    with contextlib.suppress(torch.linalg.LinAlgError):  # the chains have not moved
+        other = restructured(target, guide, *data)
+        start = other if not guide.weights.any() or loss(other, *held_out) < before else guide
+    best = trained(start, data, held_out, is_late)
+    gain = before / max(loss(best, *held_out), 1e-30)
+    return best if gain > 1 else guide, gain, len(points)

@@ -1,7 +1,6 @@
 """A Pyro model as the sampler's target: its checks, its log-density, and its sites at given draws."""
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -16,8 +15,11 @@ from torch import Tensor
 from ..guide.potential import Potential
 from ..guide.setup import initialised
 from ..guide.sites import Site, flatten, is_enumerated, subsampled_plates
-from ..randomness import foreign_draws, uniform
-from ..tensors import per_chunk
+from ..randomness import foreign_draws, normal, uniform
+from ..tensors import per_chunk, spans
+from .hmc import Density
+from .recording import Function, Recording
+from .tape import agrees, vectorised
 
 _TRIES = 20  # starts, before a log-density counts as never finite
 
@@ -54,6 +56,18 @@ class Target:
                 poutine.condition(self.potential.model, self.latents(self.start))
             ).get_trace().compute_log_prob()
         self.potential(self.start.expand(2, -1), 0)  # finds out whether it can be vectorised
+        self._replay = None if self.potential.is_vectorised else self._batched_replay()
+        self.is_batched = self.potential.is_vectorised or self._replay is not None
+
+    def _batched_replay(self) -> Function | None:
+        """What `vmap` refuses can still be batched kernel by kernel, unless it reads its latents' values."""
+        one, points = Density.of(self._in_turn).both, self.start + normal(self.start, 4, len(self.start))
+        try:
+            replay = vectorised(Recording.of(one, [self.start[None]]))
+            found = [result[:, 0] for result in replay(points[:, None])]
+        except Exception:
+            return None
+        return replay if all(map(agrees, found, one(points))) else None
 
     def _finite_start(self, origin: Tensor) -> Tensor:
         points = torch.cat([origin[None], origin + 4 * uniform(origin, _TRIES, len(origin)) - 2])
@@ -70,16 +84,21 @@ class Target:
     def log_density(self, points: Tensor) -> Tensor:
         if self.potential.is_vectorised:
             return -self.potential(points, 0)
+        if self._replay is None:
+            return self._in_turn(points)
+        with torch.no_grad():
+            values, gradients = self._replay(points.detach()[:, None])
+        return values[:, 0] + ((points - points.detach()) * gradients[:, 0]).sum(1)
+
+    def _in_turn(self, points: Tensor) -> Tensor:
         return torch.stack([self._alone(point) for point in points])
 
     def _alone(self, point: Tensor) -> Tensor:
         """Python's arithmetic and numpy's raise errors on a diverging trajectory, where torch's gives NaN."""
         try:
-            if point.isfinite().all():
-                return -self.potential(point[None], 0)[0]
+            return -self.potential(point[None], 0)[0]
         except (ArithmeticError, ValueError):
-            pass
-        return point.new_full((), -math.inf, dtype=torch.float64)
+            return point.new_full((), -math.inf, dtype=torch.float64)
 
     def split(self, points: Tensor) -> list[tuple[Site, Tensor]]:
         """Each site's columns."""
@@ -97,20 +116,23 @@ class Target:
         if not self.discrete and not self.deterministic:
             return values
 
-        def others(given: dict[str, Tensor]) -> dict[str, Tensor]:
-            model = poutine.condition(self.model, given)
+        names, columns = self.discrete + self.deterministic, list(values.values())
+
+        def others(*given: Tensor) -> tuple[Tensor, ...]:
+            model = poutine.condition(self.model, dict(zip(values, given, strict=True)))
             if self.discrete:
                 model = infer_discrete(model, first_available_dim=-1 - self.potential.nesting)
-            nodes: Any = poutine.trace(model).get_trace().nodes
-            return {name: nodes[name]["value"] for name in self.discrete + self.deterministic}
+            with pyro.validation_enabled(False), foreign_draws():
+                nodes: Any = poutine.trace(model).get_trace().nodes
+            return tuple(torch.as_tensor(nodes[name]["value"]) for name in names)
 
-        with pyro.validation_enabled(False), foreign_draws(), warnings.catch_warnings(action="ignore"):
-            try:
-                chunk = per_chunk(self.potential.cells, points.device)
-                return values | torch.vmap(others, randomness="different", chunk_size=chunk)(values)
-            except Exception:  # as in `Potential`, a real fault is raised again below
-                rows = [others({name: value[i] for name, value in values.items()}) for i in range(len(points))]
-                return values | {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+        try:  # a recording also leaves out the likelihood, where these sites do not need it
+            recording = Recording.of(others, [column[0] for column in columns])
+            chunks = spans(len(points), per_chunk(self.potential.cells, points.device, 1 << 21))
+            parts = [vectorised(recording)(*(column[chunk] for column in columns)) for chunk in chunks]
+        except Exception:  # as in `Potential`, a real fault is raised again here
+            parts = [tuple(value[None] for value in others(*row)) for row in zip(*columns, strict=True)]
+        return values | dict(zip(names, map(torch.cat, zip(*parts, strict=True)), strict=True))
 
 
 def _is_data(node: Any) -> bool:
