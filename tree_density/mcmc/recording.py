@@ -97,9 +97,9 @@ class _Recorder(ThreadMode):
         return mapped(view, values, Tensor)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        arguments = self.viewed((args, kwargs or {}))
+        views, named_views = self.viewed((args, kwargs or {}))
         result = func(*args, **kwargs or {})
-        call = Call(func, *arguments, self.viewed(result if isinstance(result, tuple | list) else (result,)))
+        call = Call(func, views, named_views, self.viewed(result if isinstance(result, tuple | list) else (result,)))
         if isinstance(result, bool | int | float):
             self.read += call.operands
             return result
@@ -155,7 +155,7 @@ def _without_repeats(recording: Recording, changed: set[int]) -> Recording:
         return value == 1
 
     for call in recording.calls:
-        call = Call(call.kernel, *mapped(moved, (call.args, call.kwargs)), call.results)
+        call = call._replace(args=mapped(moved, call.args), kwargs=mapped(moved, call.kwargs))
         touched = call.written.union(view.storage for view in call.operands)
         if not touched & varying:
             continue

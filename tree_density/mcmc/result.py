@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -114,7 +113,7 @@ class Inference:
             raise ImportError('to_arviz needs ArviZ: pip install "tree-density[arviz]"') from None
         named: dict[str, dict[str, Any]] = {"posterior": self._values, "sample_stats": self._statistics}
         named["observed_data"] = self._observed
-        groups: dict[str, dict[str, np.ndarray]] = {
+        groups: dict[str, Any] = {
             group: {name: torch.as_tensor(value).numpy(force=True) for name, value in values.items()}
             for group, values in named.items()
             if values
