@@ -26,7 +26,7 @@ def exact_product(left: Tensor, right: Tensor) -> Tensor:
 
 def on_host() -> AbstractContextManager[Any]:
     """Make new tensors on the CPU. Setting a default device slows every call of torch, so do it only if need be."""
-    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    return nullcontext() if torch.empty(0).device.type == "cpu" else torch.device("cpu")
 
 
 @contextmanager

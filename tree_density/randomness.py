@@ -32,7 +32,7 @@ def generator(device: torch.device | str | None) -> torch.Generator | None:
     if (streams := _streams.get()) is None:
         return None
     seed, generators = streams
-    device = torch.get_default_device() if device is None else torch.device(device)
+    device = torch.empty(0).device if device is None else torch.device(device)
     if device.type == "meta":
         return None
     if device.index is None and device.type != "cpu":  # "cuda" and "cuda:0" must not replay the same numbers

@@ -89,7 +89,7 @@ def infer(
 
 def _placed(model: Callable, args: tuple, kwargs: dict, device: Any) -> tuple[Callable, tuple, dict, torch.device]:
     """The model and its arguments on one device, where its constants, such as those of `Normal(0, 1)`, are made too."""
-    default = torch.get_default_device()
+    default = torch.empty(0).device
     if device is None:
         found = (leaf.device for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
         device = next((place for place in found if place.type != "cpu"), default)
