@@ -5,6 +5,7 @@ from torch.testing import assert_close
 
 import tree_density as td
 from tests.helpers import BRIEF, gaussian_chain, mean_score, shaken
+from tree_density.evaluation.factorisation import Factorisation
 
 CONDITIONALS = {
     "skew": lambda x: LogNormal(x, 0.7),
@@ -47,6 +48,38 @@ def test_inverse_is_accurate_in_float32_far_into_the_tails():
         assert_close(transform.inv(transform(noise)), noise, atol=3e-3, rtol=1e-3)
         far = torch.tensor([[50.0, 1, -50], [-300, -40, 0]])
         assert_close(transform(transform.inv(far)), far, atol=0.01, rtol=1e-3)
+
+
+def test_seeded_draws_have_their_finite_differences(device):
+    if device.type != "cpu":
+        pytest.skip("an accelerator does not invert the flow")
+    model = shaken(td.TreeDensity([(0, 1), (0, 2), (1, 2)], context_size=1))
+
+    def draw(context):
+        torch.manual_seed(1)
+        return model(context).rsample((3,))
+
+    context = torch.ones(1, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(draw, context)
+
+
+def test_torch_func_agrees_with_autograd():
+    f, noise = shaken(td.TreeDensity([(0, 1), (1, 2)], factor="neural"))(), torch.randn(3).double()
+    assert_close(torch.func.jacfwd(f.transform)(noise), torch.autograd.functional.jacobian(f.transform, noise))
+
+
+def test_scores_of_many_rows_have_the_gradients_of_few(monkeypatch):
+    model = shaken(td.TreeDensity([(0, 1), (1, 2)], context_size=1, components=2))
+    x, context = (torch.randn(50, size).double().requires_grad_() for size in (3, 1))
+
+    def derivatives():
+        causes = [x, context, *model.parameters()]
+        first = torch.autograd.grad(model(context).log_prob(x).square().sum(), causes, create_graph=True)
+        return first, torch.autograd.grad(first[0].square().sum(), causes)
+
+    expected = derivatives()
+    monkeypatch.setattr(Factorisation, "chunk_rows", lambda *_: 16)
+    assert_close(derivatives(), expected)
 
 
 def test_second_derivatives_of_the_inverse_are_exact():

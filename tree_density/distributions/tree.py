@@ -24,9 +24,10 @@ from ..queries.errors import Tolerance
 from ..queries.event import Event
 from ..queries.query import Query
 from ..queries.surprise import surprise
+from ..randomness import normal
 from ..schema import Schema, Summary
 from ..structure import Structure
-from ..tensors import as_tensor, recomputed, whole_number
+from ..tensors import as_tensor, is_transformed, recomputed, whole_number
 from .conditioned import ConditionedDistribution
 from .copying import Copyable
 from .estimates import settle
@@ -183,19 +184,15 @@ class TreeDistribution(Copyable, dist.TorchDistribution):
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """Random rows that are differentiable in the parameters and the context."""
-        self._check_smooth()
-        return self._draw(sample_shape)
+        transform, like = self.transform, self.factorisation.loc
+        if like.device.type != "cpu" and not is_transformed():  # inverting a flow takes many times the launches
+            return self._draw(sample_shape)
+        return self._with_constants(transform(normal(like, *self.shape(torch.Size(sample_shape)))))
 
     def _draw(self, sample_shape: Sequence[int]) -> Tensor:
         shape = self.shape(torch.Size(sample_shape))
         _, _, context = flatten(self.factorisation.loc.new_empty(*shape[:-1], 0), self.context)
         return self._with_constants(draw(self.factorisation, math.prod(shape[:-1]), context).view(shape))
-
-    def _check_smooth(self) -> None:
-        if not self.factorisation.layout.schema.is_smooth or self.factorisation.log_weights is not None:
-            raise NotImplementedError(
-                "discrete variables, grids, atoms and mixtures cannot be reparameterised; use sample()"
-            )
 
     def _with_constants(self, rows: Tensor) -> Tensor:
         model = self.factorisation
@@ -228,7 +225,10 @@ class TreeDistribution(Copyable, dist.TorchDistribution):
     @property
     def transform(self) -> TreeTransform:
         """The bijection from `base_dist` to this distribution. No variable may have levels, a grid or atoms."""
-        self._check_smooth()
+        if not self.factorisation.layout.schema.is_smooth or self.factorisation.log_weights is not None:
+            raise NotImplementedError(
+                "discrete variables, grids, atoms and mixtures cannot be reparameterised; use sample()"
+            )
         return TreeTransform(self.factorisation, self.context)
 
     @property

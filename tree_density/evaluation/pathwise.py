@@ -7,6 +7,7 @@ but R is evaluated at all nodes at once, and its Jacobian is triangular: the bac
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -40,10 +41,11 @@ class _Implicit(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         model, (columns, *causes), is_wanted = ctx.model, ctx.saved_tensors, ctx.needs_input_grad[2:]
-        parents = torch.cat([term.parents.flatten() for term in model.terms]).cpu().numpy()
-        children = torch.cat([term.nodes[:, None].expand_as(term.parents).flatten() for term in model.terms])
+        groups = list(zip(model.layout.groups, model.layout.parents, strict=True))
+        parents = np.concatenate([slots.ravel() for _, slots in groups])
+        children = np.concatenate([nodes.repeat(slots.shape[1]) for nodes, slots in groups])
         is_arrow = parents < len(model)
-        arrows = Arrows(len(model), children.cpu().numpy()[is_arrow], parents[is_arrow], columns.device)
+        arrows = Arrows(len(model), children[is_arrow], parents[is_arrow], columns.device)
         slots, goes_higher = index(is_arrow.nonzero()[0], columns.device), torch.is_grad_enabled()
         with torch.enable_grad():
             # A derivative by an alias is partial, though the draws depend on the same tensors.

@@ -13,7 +13,7 @@ from ..factors.gaussian import LinearGaussian
 from ..factors.table import Table
 from ..inference.contraction import lookup_sweep
 from ..randomness import normal
-from ..tensors import index, per_chunk, spans
+from ..tensors import index, is_transformed, per_chunk, spans
 from .factorisation import Factorisation
 from .pathwise import needs_noise, with_gradients
 
@@ -59,7 +59,8 @@ def _choose_sweep(model: Factorisation, count: int) -> tuple[Sweep, int]:
             cells = len(model) * factor.logits.shape[1]
             if count <= per_chunk(cells, device, depth * _CELLS_PER_LEVEL, least=0):
                 return _lookup(model, factor), count
-    return _pathwise(model) if torch.is_grad_enabled() else _by_level(model), _level_rows(model)
+    is_implicit = torch.is_grad_enabled() and not is_transformed()
+    return _pathwise(model) if is_implicit else _by_level(model), _level_rows(model)
 
 
 def _pathwise(model: Factorisation) -> Sweep:
