@@ -6,6 +6,8 @@ from .distributions.tree import TreeDistribution as TreeDistribution
 from .domain import Domain as Domain
 from .dot import to_dot as to_dot
 from .estimator import TreeDensityEstimator as TreeDensityEstimator
+from .estimator import TreeDensityImputer as TreeDensityImputer
+from .estimator import TreeDensityOutlierDetector as TreeDensityOutlierDetector
 from .factors.base import Batch as Batch
 from .factors.base import Factor as Factor
 from .factors.base import Given as Given
