@@ -1,4 +1,4 @@
-"""Mixed tables with configs/best.toml: synthetic rows, imputation, and the cost of the table layer."""
+"""Mixed tables with configs/best.toml: synthetic rows, and the cost of the table layer."""
 
 import contextlib
 import io
@@ -10,8 +10,7 @@ import numpy as np
 import pandas as pd
 import torch
 from scipy.special import ndtr, ndtri
-from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier, RandomForestRegressor
-from sklearn.impute import KNNImputer
+from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.model_selection import StratifiedKFold, cross_val_score
 from sklearn.neighbors import NearestNeighbors
 
@@ -24,18 +23,17 @@ MOST_ROWS, MOST_CELLS = 10_000, 150_000
 warnings.simplefilter("ignore")
 
 
-def load(path, complete):
+def load(path):
     """Training and test rows, 80:20, of the columns that are not IDs.
 
-    arfpy takes no missing cells. So with `complete`, a missing category is a level, numbers that are mostly
+    arfpy takes no missing cells. So a missing category is a level, numbers that are mostly
     missing are dropped, and so are the rows that are then still incomplete.
     """
     data = pd.read_csv(path, keep_default_na=False, na_values=["", "NA", "?"]).sample(frac=1, random_state=0)
     data = data[td.fit_table(data.head(5000).dropna(axis=1, how="all"), structure=[], factor="gaussian").columns]
     labels = list(data.select_dtypes(exclude="number"))
-    if complete:
-        data = data.fillna(dict.fromkeys(labels, "(missing)")).dropna(axis=1, thresh=int(0.7 * len(data))).dropna()
-        data = data.head(MOST_CELLS // data.shape[1])  # arfpy's time grows quickly with both
+    data = data.fillna(dict.fromkeys(labels, "(missing)")).dropna(axis=1, thresh=int(0.7 * len(data))).dropna()
+    data = data.head(MOST_CELLS // data.shape[1])  # arfpy's time grows quickly with both
     data = data.head(MOST_ROWS).astype(dict.fromkeys(labels, "category")).reset_index(drop=True)
     return data[: len(data) * 4 // 5], data[len(data) * 4 // 5 :].reset_index(drop=True)
 
@@ -101,7 +99,7 @@ def synthesis(options):
     """how well a classifier tells synthetic rows from held-out ones; seconds to fit; and nearness to training rows"""
     header("data", "ours", "arfpy", "copula", "seconds", "arfpy", "copies, %", "held-out", "distance", "held-out")
     for name, path in files(options, "mixed", "*.csv*"):
-        (train, test), random = load(path, complete=True), np.random.default_rng(0)
+        (train, test), random = load(path), np.random.default_rng(0)
         ours, seconds = timed(lambda: td.fit_table(train, training=QUIET, device=options.device, **BEST))
         peer, peer_seconds = timed(lambda: adversarial_forest(train))
         makers = (
@@ -122,84 +120,6 @@ def synthesis(options):
         row(name, *(f"{score:.3f}" for score in areas), seconds, peer_seconds, *copies, *distances)
 
 
-def hiding(path):
-    """Training rows, 1,000 test rows with a tenth of their cells hidden, and the scorer of a filled `as_matrix`."""
-    train, test = load(path, complete=False)
-    test = pd.concat([test] * 15, ignore_index=True).head(1000)  # a small table is used again, with other cells hidden
-    hidden = pd.DataFrame(np.random.default_rng(0).random(test.shape) < 0.1, columns=test.columns) & test.notna()
-    truth = as_matrix(test, train)
-
-    def errors(filled):
-        numbers = list(train.select_dtypes("number"))
-        squares = (filled[numbers] - truth[numbers]).to_numpy()[hidden[numbers]] ** 2
-        wrong = []
-        for column in train.select_dtypes("category"):
-            guess, answer = (rows[indicators(train, column)].to_numpy().argmax(1) for rows in (filled, truth))
-            wrong += list((guess != answer)[hidden[column]])
-        return f"{squares.mean() ** 0.5:.3f} / {np.mean(wrong):.3f}"
-
-    return train, test.mask(hidden), errors
-
-
-def indicators(train, column):
-    """The names of a category's one-hot columns in `as_matrix`."""
-    return [f"{column}_{level}" for level in train[column].cat.categories]
-
-
-def miss_forest(train, test, rounds=5):
-    """MissForest, with its usual settings: a forest for each column, given the present fills of the others.
-
-    The forests are fitted in one round over the training rows, and applied to the test rows for `rounds`.
-    """
-    known, filled = as_matrix(train, train), as_matrix(test, train)
-    names, means = known.columns, known.mean().fillna(0)
-    known, filled = (rows.fillna(means).to_numpy(np.float32, copy=True) for rows in (known, filled))
-    settings, forests = {"max_features": "sqrt", "random_state": 0, "n_jobs": torch.get_num_threads()}, {}
-
-    def fill(matrix, rows, column):
-        forest, is_target = forests[column]
-        if (is_missing := rows[column].isna().to_numpy()).any():
-            guess = forest.predict(matrix[is_missing][:, ~is_target])
-            is_number = isinstance(forest, RandomForestRegressor)
-            matrix[np.ix_(is_missing, is_target)] = guess[:, None] if is_number else np.eye(is_target.sum())[guess]
-
-    for column in train.count().loc[lambda counts: counts > 0].sort_values(ascending=False, kind="stable").index:
-        is_seen = train[column].notna().to_numpy()
-        if train[column].dtype == "category":
-            forest, is_target = RandomForestClassifier(**settings), names.isin(indicators(train, column))
-            target = train[column].cat.codes.to_numpy()
-        else:
-            forest, is_target = RandomForestRegressor(min_samples_leaf=5, **settings), names == column
-            target = known[:, is_target][:, 0]
-        forests[column] = forest.fit(known[is_seen][:, ~is_target], target[is_seen]), is_target
-        fill(known, train, column)
-    for column in list(forests) * rounds:
-        fill(filled, test, column)
-    return pd.DataFrame(filled, columns=names)
-
-
-def imputation(options):
-    """with a tenth of 1,000 rows' cells hidden: the numbers' standardised RMS error / the categories' error rate"""
-    header("data", "ours", "seconds to fit", "to fill")
-    for name, path in files(options, "mixed", "*.csv*"):
-        train, test, errors = hiding(path)
-        # Every number is scored as one, so none is left to be inferred as a category.
-        settings = BEST | {"numeric": list(train.select_dtypes("number")), "training": QUIET, "device": options.device}
-        ours, seconds = timed(lambda: td.fit_table(train, **settings))
-        filled, filling = timed(lambda: ours.impute(test))
-        row(name, errors(as_matrix(filled, train)), seconds, filling)
-
-
-def imputers(options):
-    """the same errors of the peers"""
-    header("data", "forests", "seconds", "KNNImputer")
-    for name, path in files(options, "mixed", "*.csv*"):
-        train, test, errors = hiding(path)
-        filled, seconds = timed(lambda: miss_forest(train, test))
-        neighbours = KNNImputer(keep_empty_features=True).set_output(transform="pandas").fit(as_matrix(train, train))
-        row(name, errors(filled), seconds, errors(neighbours.transform(as_matrix(test, train))))
-
-
 def overhead(options):
     """seconds at 1,000,000 rows of 8 numbers and 4 categories, for the table call and the tensor call inside it"""
     torch.manual_seed(0)
@@ -210,7 +130,7 @@ def overhead(options):
         data[name] = pd.Series(np.array(list("abcde"))[data[name].astype(int)], dtype="str")
     header("factor", "job", "table", "tensor", "added, %")
     for factor in "flow", "gaussian":
-        settings = {"factor": factor, "training": QUIET, "device": options.device}
+        settings = {"factor": factor, "max_parents": 1, "training": QUIET, "device": options.device}
         table, table_fit = timed(lambda: td.fit_table(data, **settings), 2)
         times = {"fit": (table_fit, timed(lambda: td.fit(x, **settings), 2)[1])}
         with torch.no_grad():
@@ -224,4 +144,4 @@ def overhead(options):
 
 
 if __name__ == "__main__":
-    arguments(__doc__, {"synthesis": synthesis, "imputation": imputation, "imputers": imputers, "overhead": overhead})
+    arguments(__doc__, {"synthesis": synthesis, "overhead": overhead})

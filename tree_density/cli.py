@@ -106,7 +106,9 @@ _output_options = _options(
     click.option("-o", "--output", type=Path, help="A CSV or Parquet file, in place of standard output."),
     click.option("--escape/--no-escape", default=True, help="Put ' before text that a spreadsheet would run."),
 )
-_given = click.option("--given", multiple=True, metavar="NAME=VALUE", help="A cell to condition on.")
+_given = click.option(
+    "--given", multiple=True, metavar="CONDITION", help="Such as sex=female, region=N,S or 'age>=60'."
+)
 _device = click.option("--device", default="cpu", help="Such as cuda.")
 _model, _data = click.argument("model", type=_FILE), click.argument("data", type=_FILE)
 
@@ -121,22 +123,10 @@ def _table(path: Path, device: str = "cpu") -> "td.TableModel":
     return model
 
 
-def _evidence(table: "td.TableModel", pairs: tuple[str, ...], with_missing: bool = False) -> dict[Any, str | None]:
-    given = {}
-    for pair in pairs:
-        # A name may itself hold an equals sign, and so may a value.
-        name = max(
-            (column for column in map(str, table.columns) if pair.startswith(f"{column}=")),
-            key=len,
-            default=pair.split("=")[0].strip(),
-        )
-        _, equals, value = pair.partition(name)[2].partition("=")
-        if not (value.strip() or (equals and with_missing)):
-            raise ValueError(f'--given takes NAME=VALUE, not "{pair}"')
-        if name in given:
-            raise ValueError(f'--given names "{name}" twice')
-        given[name] = value.strip() or None
-    return given
+def _conditions(table: "td.TableModel", texts: tuple[str, ...], with_missing: bool = False) -> dict[Any, Any]:
+    from .table.condition_text import parse_conditions
+
+    return parse_conditions(texts, table.codec, with_missing)
 
 
 def _write(frames: Any, output: Path | None, escape: bool) -> None:
@@ -164,7 +154,7 @@ def main() -> None:
 @click.option(
     "--config", type=_FILE, callback=_configure, is_eager=True, expose_value=False, help="A TOML file of these options."
 )
-@click.option("--max-parents", type=_count_or_auto, metavar="N|auto", help="1, the default, is a tree.")
+@click.option("--max-parents", type=_count_or_auto, metavar="N|auto", help="The default is auto; 1 is a tree.")
 @click.option("--components", type=_count_or_auto, metavar="N|auto", help="The size of a mixture.")
 @click.option("--factor", type=click.Choice(["flow", "neural", "gaussian"]), help="For numbers; flow by default.")
 @click.option("--discrete-factor", type=click.Choice(["auto", "table", "logistic"]), help="For categories.")
@@ -199,19 +189,28 @@ def fit(data: Path, output: Path, **options: Any) -> None:
 @main.command()
 @_model
 @_data
+@click.option("--cells", is_flag=True, help="Also give each cell's surprise, given the rest of its row.")
 @_output_options
 @_device
 @_reading_options
-def score(model: Path, data: Path, output: Path | None, escape: bool, device: str, **options: Any) -> None:
+def score(model: Path, data: Path, cells: bool, output: Path | None, escape: bool, device: str, **options: Any) -> None:
     """Give the log-density of each row of DATA."""
     _apart(output, model, data)
-    import pandas as pd
+    import pyarrow as pa
 
     from .table.frames import Frame
 
     table, reading = _table(model, device), td.Reading(**_taken(options, _READING))
-    parts = Frame.parts(data, reading, every_row=True)
-    _write((pd.DataFrame({"log_density": table.score(part, reading=reading)}) for part in parts), output, escape)
+
+    def scored(part: Frame) -> pa.Table:
+        scores = pa.array(table.score(part, reading=reading))
+        if not cells:
+            return pa.table({"log_density": scores})
+        return (
+            table.surprise(part, reading=reading).select(table.codec.name_in(part)).add_column(0, "log_density", scores)
+        )
+
+    _write(map(scored, Frame.parts(data, reading, every_row=True)), output, escape)
 
 
 @main.command()
@@ -235,7 +234,7 @@ def sample(
     """Draw new rows."""
     _apart(output, model)
     table = _table(model, device)
-    table.backend, evidence = "pandas", _evidence(table, given, with_missing)
+    table.backend, evidence = "pandas", _conditions(table, given, with_missing)
     first = int.from_bytes(os.urandom(4)) if seed is None else seed
     starts = enumerate(range(0, max(rows, 1), _CHUNK_ROWS))
     _write(
@@ -308,13 +307,26 @@ def query(model: Path, column: str, given: tuple[str, ...], output: Path | None,
     import pandas as pd
 
     table = _table(model, device)
-    answer = table.query(column, _evidence(table, given))
+    answer = table.query(column, _conditions(table, given))
     if table.codec.place(column) in table.codec.discrete:
         result = pd.DataFrame({"level": list(answer), "probability": answer.values()})
+        if summary := getattr(answer, "summary", None):
+            click.echo(f"mean: {summary['mean']:.6g}", err=True)
     else:
         answer |= {f"{level:.0%}": value for level, value in answer.pop("quantiles").items()}
         result = pd.DataFrame({"statistic": list(answer), "value": answer.values()})
     _write([result], output, escape)
+
+
+@main.command()
+@_model
+@click.argument("event", nargs=-1, required=True)
+@_given
+@_device
+def probability(model: Path, event: tuple[str, ...], given: tuple[str, ...], device: str) -> None:
+    """Give the probability that a row meets every condition in EVENT, such as 'age>=60' region=N,S."""
+    table = _table(model, device)
+    click.echo(f"{table.probability(_conditions(table, event), _conditions(table, given)):.6g}")
 
 
 @main.command()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..domain import Domain
 from .columns import Category, Column, Number
-from .frames import Frame, as_cell, build
+from .frames import Frame, build
 from .kinds import listed
 from .reading import Reading
 
@@ -95,44 +95,3 @@ class Codec:
                 series = pd.Series(pd.array(arrays[place].to_numpy(zero_copy_only=False)))
             table.isetitem(place, series.mask(is_missing))
         return table
-
-    def evidence(
-        self, given: Mapping[Hashable, Any] | None, reading: Reading, with_missing: bool = False
-    ) -> tuple[Tensor, dict[int, pa.Array]]:
-        """The row that holds only the `given` cells, and each of those as one typed cell.
-
-        A cell that is given as missing is NaN in the row, and null. It is refused unless `with_missing`.
-        """
-        if not isinstance(given, Mapping | None):
-            raise TypeError(f"given must map column names to values, not be {given!r}")
-        row, cells = np.full(len(self.columns), np.nan, dtype=self.dtype), {}
-        for name, value in (given or {}).items():
-            column = self.columns[place := self.place(name)]
-            try:
-                cell = column.typed(as_cell(value), reading, is_from_file=False)
-            except ValueError as error:
-                raise ValueError(f'column "{name}" is a {column.kind}, so it cannot be given as {value!r}') from error
-            if isinstance(column, Number):
-                column.check(cell)
-                row[place] = column.encode(cell)[0][0]
-            elif isinstance(column, Category):
-                row[place] = column.encode(cell)[0]
-                if row[place] < 0:
-                    raise ValueError(f'column "{name}" has no level {value!r}; its levels are {listed(column.levels)}')
-            if not np.isnan(row[place]):
-                cells[place] = column.decode(row[place, None]) if place in self.discrete else _as_typed(cell, column)
-            elif with_missing:
-                cells[place] = pa.nulls(1)
-            else:
-                raise ValueError(
-                    f'column "{name}" is given as {value!r}, a missing cell; give a value, or leave it out. '
-                    "Only a sample with missing cells can be given one"
-                )
-        return torch.from_numpy(row), cells
-
-
-def _as_typed(cell: pa.Array, column: Column) -> pa.Array:
-    try:
-        return cell.cast(column.template.type)
-    except pa.ArrowInvalid:
-        raise ValueError(f'column "{column.name}" holds {column.template.type}, so it cannot be {cell[0]}') from None

@@ -5,6 +5,7 @@ import datetime
 import math
 from collections.abc import Hashable
 from dataclasses import asdict, dataclass
+from decimal import Decimal
 from typing import Any, Literal
 
 import numpy as np
@@ -44,6 +45,9 @@ class Column:
         """`array`, with any text read as this column's kind."""
         raise NotImplementedError
 
+    def encode(self, array: pa.Array) -> Any:
+        raise NotImplementedError
+
     def decode(self, values: np.ndarray) -> pa.Array:
         raise NotImplementedError
 
@@ -79,6 +83,32 @@ class Category(Column):
     @property
     def levels(self) -> list[Any]:
         return self.template.to_pylist()
+
+    @property
+    def scores(self) -> np.ndarray | None:
+        """Where its levels lie, if they have an order: at their values, or at their places in an ordered type."""
+        levels = self.template
+        if pa.types.is_dictionary(levels.type):
+            if self._are_ranked:
+                return levels.indices.to_numpy().astype(float)
+            levels = levels.dictionary_decode()
+        return as_floats(self.name, levels) if is_numeric(levels.type) or pa.types.is_temporal(levels.type) else None
+
+    @property
+    def _are_ranked(self) -> bool:
+        kind = self.template.type
+        is_ordered = pa.types.is_dictionary(kind) and (kind.ordered or self.dtype == "enum")
+        return is_ordered and not is_numeric(kind.value_type) and self.pool is None
+
+    def score_of(self, cell: pa.Array) -> float:
+        """Where a value lies among the `scores`, or NaN. It need not be a level that the data showed."""
+        if self._are_ranked:
+            ranks = {str(level): rank for rank, level in enumerate(self.template.dictionary.to_pylist())}
+            return ranks.get(str(cell[0].as_py()), math.nan)
+        if (code := self.encode(cell)[0]) >= 0 and (scores := self.scores) is not None:
+            return float(scores[int(code)])
+        is_alike = is_numeric if isinstance(self.levels[0], int | float | Decimal) else pa.types.is_temporal
+        return float(as_floats(self.name, cell)[0]) if is_alike(cell.type) else math.nan
 
     @property
     def kind(self) -> str:

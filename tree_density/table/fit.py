@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -37,6 +37,7 @@ _GRAPH_OPTIONS = "structure", "constraints"
 def fit_table(
     data: Any,
     *,
+    max_parents: int | Literal["auto"] = "auto",
     categorical: Iterable[Hashable] = (),
     numeric: Iterable[Hashable] = (),
     ignore: Iterable[Hashable] = (),
@@ -52,6 +53,7 @@ def fit_table(
 
     Args:
         data: A pandas, Polars or Arrow table, or the path of a CSV or Parquet file.
+        max_parents: The most parents a column may have. `"auto"` chooses by held-out rows, and 1 is a tree.
         categorical: Columns to treat as categories, whatever they hold.
         numeric: Columns to treat as numbers, even if they look like IDs or take few values.
         ignore: Columns to leave out.
@@ -81,7 +83,7 @@ def fit_table(
         ignore.append(weight_name)
     stated = declared(rules, frame.names)
     found = Inference(frame, reading, categorical, numeric, ignore, domains, min_count, bool(is_streamed))
-    is_graph_set = options.get("max_parents") == 0 or any(options.get(key) is not None for key in _GRAPH_OPTIONS)
+    is_graph_set = max_parents == 0 or any(options.get(key) is not None for key in _GRAPH_OPTIONS)
     if find_rules and not is_graph_set:
         stated += _found_rules(found)
     found = _with_ruled_numbers(found, stated)
@@ -107,6 +109,7 @@ def fit_table(
             options["validation"] = ruling.solved(codec.encode(codec.checked(held_out)).values)
             ruling.check(options["validation"], "row {row} of validation")
         options |= {"discrete": codec.discrete, "domains": codec.domains, "rules": ruling.in_core_units()}
+        options["max_parents"] = max_parents
         density = fit(ruling.solved(resident) if values is None else values, **_with_places(options, codec))
         missingness = Missingness.fit(resident if values is None else values, codec, options.get("weights"))
     information = _information(resident, codec, None if is_streamed else options.get("weights"))

@@ -73,6 +73,13 @@ class Frame:
             return None if self.is_text else str(self.table.to_native()[name].dtype)
         return "enum" if self.table.schema[name] == nw.Enum else None
 
+    def like(self, numbers: Mapping[Any, np.ndarray]) -> Any:
+        """A table of floats with the same library, names and index. It is missing wherever `numbers` says nothing."""
+        nothing = np.full(len(self), np.nan)
+        arrays = {name: pa.array(numbers.get(name, nothing), pa.float64(), from_pandas=True) for name in self.names}
+        table = build(self.backend, arrays, dict.fromkeys(arrays))
+        return table.set_axis(self.table.to_native().index) if self.backend == "pandas" else table
+
     def replaced(self, arrays: Mapping[Any, pa.Array], missing: Mapping[Any, np.ndarray]) -> Any:
         """A copy with these columns in place of its own, in their own types where those can hold them.
 
@@ -142,7 +149,7 @@ def _as_arrow(series: pd.Series) -> pa.Array | None:
     """None for objects of several types, intervals and periods, which are read as their text."""
     try:
         array = pa.array(series, from_pandas=True)
-    except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError):
+    except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError):
         return None
     return None if isinstance(getattr(array.type, "value_type", array.type), pa.BaseExtensionType) else array
 

@@ -1,6 +1,5 @@
 """`TableModel`: a density with the names and types of a table."""
 
-import datetime
 import math
 import os
 import warnings
@@ -20,11 +19,15 @@ from ..distributions.tree import TreeDistribution
 from ..domain import Domain
 from ..dot import to_dot
 from ..models.density import TreeDensity
+from ..queries.event import EmptyEvent
+from ..queries.importance import Tolerance
 from ..randomness import seeded
 from ..tensors import whole_number
 from . import showing
+from .answers import Levels, of_number
 from .codec import Codec
-from .columns import Category, Number, column_from
+from .columns import Category, column_from
+from .conditions import Conditions
 from .filling import exactly_typed, with_fills
 from .frames import Frame
 from .kinds import listed
@@ -35,7 +38,6 @@ from .rules import Rules, Stated
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
 _DRAWS_FOR_ONE_ROW = 1 << 18
 """The most importance draws for `given`, which is a single row."""
 _DRAWS_AT_UNIT_TOLERANCE = 0.2
@@ -89,10 +91,27 @@ class TableModel:
     def _ruling(self) -> Rules:
         return Rules(self.stated_rules, self.codec.columns)
 
-    def _evidence(self, given: Any, with_missing: bool = False) -> tuple[torch.Tensor, dict[int, pa.Array]]:
-        evidence, cells = self.codec.evidence(given, self.reading, with_missing)
-        self._ruling.check(evidence[None], "given")
-        return evidence, cells
+    def _conditions(self, conditions: Any, is_event: bool = False, with_missing: bool = False) -> Conditions:
+        sizes = (self.density.loc.abs() + self.density.scale).tolist()
+        found = Conditions(conditions, self.codec, self.reading, sizes, is_event, with_missing)
+        self._ruling.check(found.row[None], "given")
+        return found
+
+    def _given(self, f: TreeDistribution, given: Conditions) -> Any:
+        """`f` under the conditions. The core's refusals are put in the table's terms."""
+        if given.impossible:
+            raise ValueError(f"given has probability zero: {given.impossible}")
+        try:
+            source: Any = f if given.row.isnan().all() else f.condition(given.row)
+            return source if (event := given.event) is None else source.condition(event)
+        except EmptyEvent as error:
+            name = self.codec.names[error.variable]
+            raise ValueError(f'given has probability zero: it leaves column "{name}" no possible value') from None
+        except ValueError as error:
+            if "probability zero" not in str(error):
+                raise
+            names = [self.codec.names[place] for place in given.missing]
+            raise ValueError(f"given has probability zero: no row meets its conditions on {listed(names)}") from None
 
     @property
     def edges(self) -> list[tuple[Hashable, Hashable]]:
@@ -105,17 +124,24 @@ class TableModel:
 
     @contextmanager
     def _asking(self, seed: int | None, least_draws: int = 128) -> Iterator[TreeDistribution]:
-        """The distribution, allowed to answer by Monte Carlo. Its error is reported afterwards."""
-        errors = [0.0]
+        """The distribution, allowed to answer by Monte Carlo. A miss of the tolerance is reported afterwards."""
+        reports = [self.density.loc.new_zeros(1)]
         stream = nullcontext() if seed is None else seeded(whole_number(seed, "seed"))
         with torch.no_grad(), stream:
             f = self.density().with_tolerance(self.tolerance)  # which checks it
             most = max(least_draws, round(min(_DRAWS_AT_UNIT_TOLERANCE / self.tolerance**2, _DRAWS_FOR_ONE_ROW)))
-            yield f.with_tolerance(self.tolerance, max_draws=most, report=errors.append)
-        self.error = error = max(errors)  # another thread may overwrite the attribute
-        if error:
-            note = f"this network has no exact answer here; the worst row's Monte Carlo error is {error:.2g}"
-            warnings.warn(note, TableNote, stacklevel=4)
+            f.tolerance = Tolerance(self.tolerance, most, lambda errors: reports.append(errors.flatten()))
+            yield f
+        errors = torch.cat(reports)
+        self.error = worst = float(errors.max())  # another thread may overwrite the attribute
+        if misses := int((errors > self.tolerance).sum()):
+            note = f"{misses:,} of the Monte Carlo answers missed the tolerance of {self.tolerance:g}"
+            warnings.warn(f"{note}; the worst error is {worst:.2g}", TableNote, stacklevel=4)
+
+    @property
+    def _log_unseen(self) -> float:
+        """The log-probability of a level that training never saw: that of a hundredth of a row."""
+        return math.log(0.01 / self.rows)
 
     def _frame(self, data: Any, reading: Reading | None) -> tuple[Frame, list[pa.Array]]:
         frame = Frame.of(data, reading or Reading(), every_row=True)
@@ -134,7 +160,19 @@ class TableModel:
             for rows in (~has_missing, has_missing) if has_missing.any() else (slice(None),):
                 scores[rows] += f.log_prob(values[rows]).cpu().numpy()
         scores[self._ruling.breaks_declared(values)] = -math.inf
-        return scores + unknown * math.log(0.01 / self.rows)
+        return scores + unknown * self._log_unseen
+
+    def surprise(self, data: Any, *, reading: Reading | None = None) -> Any:
+        """A table like `data`: for each cell, -log P(a value at most as likely, given the rest of its row).
+
+        It is missing where the cell is missing, or its column is not modelled.
+        """
+        frame, arrays = self._frame(data, reading)
+        with self._asking(0) as f:
+            cells = f.surprise(self.codec.encode(arrays).values).T.double().cpu().numpy()
+        for place in self.codec.discrete:
+            cells[place, self.codec.columns[place].encode(arrays[place]) < 0] = -self._log_unseen
+        return frame.like(dict(zip(self.codec.name_in(frame), cells, strict=True)))
 
     def sample(
         self,
@@ -144,20 +182,19 @@ class TableModel:
         *,
         with_missing: bool = False,
     ) -> Any:
-        """`n` new rows, which all hold the `given` cells.
+        """`n` new rows, which all meet `given`: for each of its columns a value, an inclusive slice, or a list.
 
         With `with_missing`, cells are missing as the data's are, and a cell may be given as None.
         """
-        count, (evidence, cells) = whole_number(n, "n"), self._evidence(given, with_missing)
-        is_given_missing = {place: bool(cell.null_count) for place, cell in cells.items()}
-        cells = {place: cell for place, cell in cells.items() if not cell.null_count}
+        count, conditions = whole_number(n, "n"), self._conditions(given, with_missing=with_missing)
+        cells = {place: cell for place, cell in conditions.cells.items() if not cell.null_count}
         with self._asking(seed, _DRAWS_FOR_ONE_ROW) as f:
-            source = f.condition(evidence) if cells else f
+            source = self._given(f, conditions)
 
             def draw(size: int) -> np.ndarray:
                 return source.sample((size,)).T.cpu().numpy()
 
-            draws, missing = self._with_missing(draw, count, is_given_missing) if with_missing else (draw(count), {})
+            draws, missing = self._with_missing(draw, count, conditions.missing) if with_missing else (draw(count), {})
         arrays = [
             cells[place].take(np.zeros(count, dtype=np.int32)) if place in cells else column.decode(draws[place])
             for place, column in enumerate(self.codec.columns)
@@ -230,24 +267,25 @@ class TableModel:
         ]
 
     def query(self, column: Hashable, given: Mapping[Hashable, Any] | None = None) -> dict[Any, Any]:
-        """A category's probability of each level, or a number's `mean`, `std` and `quantiles`."""
-        place, (evidence, cells) = self.codec.place(column), self._evidence(given)
-        coded = self.codec.columns[place]
+        """A category's probability of each level, or a number's `mean`, `std` and `quantiles`.
+
+        Ratings and other ordered levels give both. `given` is as for `sample`.
+        """
+        place, conditions = self.codec.place(column), self._conditions(given)
         with self._asking(0, _DRAWS_FOR_ONE_ROW) as f:
-            marginal: Any = f.condition(evidence).marginal(place)
+            marginal, coded = self._given(f, conditions).marginal(place), self.codec.columns[place]
             if isinstance(coded, Category):
-                probabilities = marginal.probs[: len(coded.template)].double()
-                return dict(zip(coded.levels, (probabilities / probabilities.sum()).tolist(), strict=True))
-            assert isinstance(coded, Number)
-            if place in cells:
-                summary, spread = coded.floats(cells[place]).repeat(1 + len(QUANTILES)), 0.0
-            else:
-                points = coded.exact(marginal.icdf(QUANTILES).cpu().numpy())
-                summary = np.append(coded.units.from_core(marginal.mean.cpu().numpy()), points)
-                spread = float(marginal.variance.double().sqrt()) * coded.units.unit
-        mean, *quantiles = (coded.from_floats(summary) if coded.is_time else summary).tolist()
-        std = datetime.timedelta(seconds=spread) if coded.is_time else spread
-        return {"mean": mean, "std": std, "quantiles": dict(zip(QUANTILES, quantiles, strict=True))}
+                return Levels(coded, marginal.probs.double().cpu().numpy())
+            return of_number(self.codec.numbers[place], marginal, conditions.cells.get(place))
+
+    def probability(self, event: Mapping[Hashable, Any], given: Mapping[Hashable, Any] | None = None) -> float:
+        """That a row meets every condition of `event`, if it meets `given`. Both are as `given` is for `sample`."""
+        asked, conditions = self._conditions(event, is_event=True), self._conditions(given)
+        with self._asking(0, _DRAWS_FOR_ONE_ROW) as f:
+            source = self._given(f, conditions)
+            if asked.impossible or (bounds := asked.event) is None:
+                return float(not asked.impossible)
+            return float(source.log_prob_of(bounds).double().exp())
 
     def plot(self, kind: str = "structure", data: Any = None) -> "Figure":
         """A picture: `"structure"`, `"information"`, `"training"`, or `"samples"` beside `data`."""

@@ -1,0 +1,99 @@
+"""Default fits of real tables with cells hidden at random: single and multiple imputation."""
+
+import re
+import warnings
+
+import numpy as np
+import pandas as pd
+from scipy.stats import t
+
+import tree_density as td
+
+from .common import QUIET, arguments, header, row
+from .real_tables import as_codes, capped, cpu_timed, hidden, miss_forest, whole_tables
+
+SHARES = 0.1, 0.3
+FILLED_ROWS, DRAWS = 1000, 20
+MOST_PREDICTORS, RAREST_LEVEL = 12, 0.05
+warnings.simplefilter("ignore")
+
+
+def errors(filled, data, is_hidden):
+    """Of the hidden cells: the numbers' RMS error, in their columns' deviations, and the categories' error rate."""
+    truth, is_hidden, are_levels = as_codes(data), is_hidden.to_numpy(), (data.dtypes == "category").to_numpy()
+    squares = ((filled - truth) / np.nanstd(truth, 0))[is_hidden & ~are_levels] ** 2
+    return squares.mean() ** 0.5, (filled != truth)[is_hidden & are_levels].mean()
+
+
+def filling(table, holed):
+    """The CPU seconds to fill 1,000 rows, and the share of them that meet the table's tolerance."""
+    rows = holed.iloc[np.arange(FILLED_ROWS) % len(holed)]
+    with warnings.catch_warnings(record=True) as notes:
+        warnings.simplefilter("always")
+        seconds = cpu_timed(lambda: table.impute(rows))[1]
+    counts = (re.match(r"([\d,]+) of the Monte Carlo", str(note.message)) for note in notes)
+    return seconds, 1 - sum(int(count[1].replace(",", "")) for count in counts if count) / FILLED_ROWS
+
+
+def regression(data):
+    """A function from rows to the least-squares coefficients of the last number of `data`, and their variances.
+
+    The predictors are the first columns that are nearly complete, and the indicators of their levels that are not rare.
+    """
+    names = data.columns[data.notna().mean() > 0.95]
+    is_whole, target = data[names].notna().all(axis=1), data[names].select_dtypes("number").columns[-1]
+
+    def design(rows):
+        return pd.get_dummies(rows.loc[is_whole, names.drop(target)], drop_first=True, dtype=float).astype(float)
+
+    full, kept = design(data).assign(intercept=1.0), ["intercept"]
+    for name in full.columns[:-1]:
+        is_common = (full[name] != full[name].mode()[0]).mean() > RAREST_LEVEL
+        if is_common and len(kept) <= MOST_PREDICTORS and np.linalg.matrix_rank(full[[*kept, name]]) > len(kept):
+            kept.append(name)
+
+    def coefficients(rows):
+        x, y = design(rows).assign(intercept=1.0)[kept].to_numpy(), rows.loc[is_whole, target].to_numpy(float)
+        found = (inverse := np.linalg.pinv(x)) @ y
+        return found[1:], (inverse[1:] ** 2).sum(1) * ((y - x @ found) ** 2).sum() / (len(x) - len(kept))
+
+    return coefficients
+
+
+def covered(data, fillings):
+    """Whether the 95% interval from Rubin's rules holds each coefficient of the full data."""
+    coefficients = regression(data)
+    estimates, variances = np.stack([*map(coefficients, fillings)], 1)
+    within, between = variances.mean(0), (1 + 1 / len(fillings)) * estimates.var(0, ddof=1)
+    reach = t.ppf(0.975, (len(fillings) - 1) * (1 + within / between) ** 2) * (within + between) ** 0.5
+    return abs(estimates.mean(0) - coefficients(data)[0]) <= reach
+
+
+def accuracy(options):
+    """the numbers' standardised RMS error, the categories' error rate, and CPU seconds to fit and fill"""
+    names = ["numbers", "forests", "categories", "forests", "seconds", "forests"]
+    header("data", "hidden, %", *names, "fill 1,000", "in tolerance, %", "covered")
+    results = []
+    for name, whole in whole_tables(options):
+        for share in SHARES:
+            holed = (data := capped(whole)).mask(is_hidden := hidden(data, share))
+            table, fitting = cpu_timed(lambda: td.fit_table(holed, training=QUIET, device=options.device))
+            filled, seconds = cpu_timed(lambda: table.impute(holed))
+            peer, peer_seconds = cpu_timed(lambda: miss_forest(holed))
+            scores = np.transpose([errors(fills, data, is_hidden) for fills in (as_codes(filled), peer)]).ravel()
+            (fill, met), inside = filling(table, holed), covered(data, table.impute(holed, draws=DRAWS))
+            times = fitting + seconds, peer_seconds
+            cells = *(f"{score:.3f}" for score in scores), *(f"{each:.1f}" for each in times), f"{fill:.2f}"
+            row(name, round(100 * share), *cells, f"{100 * met:.1f}", f"{inside.sum()}/{len(inside)}")
+            results.append((share, *(scores[::2] < scores[1::2]), times[0] / times[1], met, inside.sum(), len(inside)))
+    results = pd.DataFrame(results, columns=["share", "numbers", "categories", "time", "met", "inside", "asked"])
+    for share, each in results.groupby("share"):
+        print(
+            f"\n{share:.0%} hidden, of {len(each)} tables: ahead on {each.numbers.sum()} for numbers and "
+            f"{each.categories.sum()} for categories; {each.time.median():.2f} of the forests' time at the median; "
+            f"{each.met.mean():.1%} of rows in tolerance; {each.inside.sum() / each.asked.sum():.1%} covered"
+        )
+
+
+if __name__ == "__main__":
+    arguments(__doc__, {"accuracy": accuracy})
