@@ -120,7 +120,7 @@ def tables(options):
         def cases(rows, size):
             data = frame_of(rows, size)
             model, partial = (
-                td.fit_table(data, training=QUIET),
+                td.fit_table(data, max_parents=1, training=QUIET),
                 data.head(rows // 10).mask(lambda rows: torch.rand(rows.shape).numpy() < 0.1),
             )
             data.to_csv(path, index=False)
@@ -129,7 +129,7 @@ def tables(options):
                 lambda: subprocess.run([sys.executable, "-c", "import torch, pyro"], check=True),
             )
             return {
-                "fit_table": (lambda: td.fit_table(data, training=QUIET, device=options.device),),
+                "fit_table": (lambda: td.fit_table(data, max_parents=1, training=QUIET, device=options.device),),
                 "score": (lambda: model.score(data),),
                 "sample": (lambda: model.sample(rows),),
                 "sample, given a cell": (lambda: model.sample(rows, {"c1": 0.5}),),
@@ -142,7 +142,7 @@ def tables(options):
                     *bare,
                 ),
                 "command: --help": (command("--help"),),
-                "command: fit": (command("fit", path, "-o", model_path),),
+                "command: fit": (command("fit", path, "--max-parents", "1", "-o", model_path),),
                 "command: score": (command("score", model_path, path),),
                 "command: sample": (command("sample", model_path, "-n", str(rows)),),
             }

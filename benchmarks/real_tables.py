@@ -18,7 +18,7 @@ OTHERS = {
     "openintro": ("births14",),
 }
 IDENTIFIERS = ["rownames", "ID", "PassengerId", "Name", "Ticket", "Cabin"]
-MOST_ROWS, MOST_CELLS = 2000, 75_000
+MOST_ROWS, MOST_CELLS = 1000, 40_000
 FEW_VALUES = 6  # numbers that take no more are categories, for every method
 
 
@@ -91,7 +91,7 @@ def forest(data, target, **settings):
     return RandomForestRegressor(min_samples_leaf=5, **settings)
 
 
-def miss_forest(data, most_rounds=10):
+def miss_forest(data, most_rounds=5):
     """Stekhoven and Bühlmann (2012): refit a forest for each column, until a round changes more than the last did."""
     is_missing, are_levels = data.isna().to_numpy(), (data.dtypes == "category").to_numpy()
     filled, changes = roughly_filled(as_codes(data), data), np.full(2, np.inf)

@@ -13,7 +13,7 @@ import tree_density as td
 from tree_density.cli import main
 from tree_density.table.model import TableNote
 
-QUICK = {"training": td.Training(max_steps=0)}
+QUICK = {"max_parents": 1, "training": td.Training(max_steps=0)}
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ from tests.helpers import START
 from tree_density.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore::tree_density.table.model.TableNote")
-FAST = {"structure": [], "factor": "gaussian", "training": START}
+FAST = {"max_parents": 1, "structure": [], "factor": "gaussian", "training": START}
 ROWS = 60
 WORDS = ["Zürich", "Zu\u0308rich ", " 서울", 'a "b", c', "two\nlines", "back\rhere", "=1+1", "'=2", "None"]
 
