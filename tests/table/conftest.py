@@ -31,4 +31,4 @@ def people():
 
 @pytest.fixture(scope="session")
 def table(people):
-    return td.fit_table(people, training=td.Training(max_steps=150))
+    return td.fit_table(people, max_parents=1, training=td.Training(max_steps=150))

@@ -38,7 +38,7 @@ def claims():
     rng = np.random.default_rng(0)
     count = rng.poisson(6, 600) * (rng.random(600) < 0.3)
     data = pd.DataFrame({"claims": count, "cost": count + 0.2 * rng.normal(size=600)})
-    return td.fit_table(data, training=BRIEF)
+    return td.fit_table(data, max_parents=1, training=BRIEF)
 
 
 def test_a_missing_cell_is_summed_out(claims):

@@ -18,7 +18,7 @@ def data():
 
 @pytest.fixture(scope="module")
 def model(data):
-    return td.fit_table(data, training=td.Training(max_steps=50))
+    return td.fit_table(data, max_parents=1, training=td.Training(max_steps=50))
 
 
 @pytest.mark.parametrize("kind", ["structure", "information", "samples"])

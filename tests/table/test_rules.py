@@ -14,7 +14,7 @@ UNTRAINED = td.Training(max_steps=0)
 
 
 def fit(data, **options):
-    return td.fit_table(data, training=UNTRAINED, **options)
+    return td.fit_table(data, training=UNTRAINED, **{"max_parents": 1} | options)
 
 
 def bookings(rows=600):
