@@ -13,7 +13,7 @@ from .common import QUIET, arguments, header, row
 from .real_tables import as_codes, capped, cpu_timed, hidden, miss_forest, whole_tables
 
 SHARES = 0.1, 0.3
-FILLED_ROWS, DRAWS = 1000, 20
+DRAWS = 10
 MOST_PREDICTORS, RAREST_LEVEL = 12, 0.05
 warnings.simplefilter("ignore")
 
@@ -25,14 +25,12 @@ def errors(filled, data, is_hidden):
     return squares.mean() ** 0.5, (filled != truth)[is_hidden & are_levels].mean()
 
 
-def filling(table, holed):
-    """The CPU seconds to fill 1,000 rows, and the share of them that meet the table's tolerance."""
-    rows = holed.iloc[np.arange(FILLED_ROWS) % len(holed)]
-    with warnings.catch_warnings(record=True) as notes:
-        warnings.simplefilter("always")
-        seconds = cpu_timed(lambda: table.impute(rows))[1]
+def answered(call, rows):
+    """The answer, its CPU seconds, and the share of the rows that meet the table's tolerance."""
+    with warnings.catch_warnings(record=True, action="always") as notes:
+        answer, seconds = cpu_timed(lambda: call(rows))
     counts = (re.match(r"([\d,]+) of the Monte Carlo", str(note.message)) for note in notes)
-    return seconds, 1 - sum(int(count[1].replace(",", "")) for count in counts if count) / FILLED_ROWS
+    return answer, seconds, 1 - sum(int(count[1].replace(",", "")) for count in counts if count) / len(rows)
 
 
 def regression(data):
@@ -69,29 +67,43 @@ def covered(data, fillings):
     return abs(estimates.mean(0) - coefficients(data)[0]) <= reach
 
 
+def measured(data, share, device):
+    holed = data.mask(is_hidden := hidden(data, share))
+    table, fitting = cpu_timed(lambda: td.fit_table(holed, training=QUIET, device=device))
+    (filled, filling, fills_met), scores_met = answered(table.impute, holed), answered(table.score, holed)[2]
+    peer, peer_seconds = cpu_timed(lambda: miss_forest(holed))
+    ours, theirs = (errors(fills, data, is_hidden) for fills in (as_codes(filled), peer))
+    inside = covered(data, table.impute(holed, draws=DRAWS))
+    return {
+        "numbers": ours[0],
+        "forests' numbers": theirs[0],
+        "categories": ours[1],
+        "forests' categories": theirs[1],
+        "seconds": fitting + filling,
+        "forests' seconds": peer_seconds,
+        "fill 1,000": 1000 * filling / len(data),
+        "fills met": fills_met,
+        "scores met": scores_met,
+        "covered": inside.sum(),
+        "of": len(inside),
+    }
+
+
 def accuracy(options):
     """the numbers' standardised RMS error, the categories' error rate, and CPU seconds to fit and fill"""
-    names = ["numbers", "forests", "categories", "forests", "seconds", "forests"]
-    header("data", "hidden, %", *names, "fill 1,000", "in tolerance, %", "covered")
-    results = []
-    for name, whole in whole_tables(options):
-        for share in SHARES:
-            holed = (data := capped(whole)).mask(is_hidden := hidden(data, share))
-            table, fitting = cpu_timed(lambda: td.fit_table(holed, training=QUIET, device=options.device))
-            filled, seconds = cpu_timed(lambda: table.impute(holed))
-            peer, peer_seconds = cpu_timed(lambda: miss_forest(holed))
-            scores = np.transpose([errors(fills, data, is_hidden) for fills in (as_codes(filled), peer)]).ravel()
-            (fill, met), inside = filling(table, holed), covered(data, table.impute(holed, draws=DRAWS))
-            times = fitting + seconds, peer_seconds
-            cells = *(f"{score:.3f}" for score in scores), *(f"{each:.1f}" for each in times), f"{fill:.2f}"
-            row(name, round(100 * share), *cells, f"{100 * met:.1f}", f"{inside.sum()}/{len(inside)}")
-            results.append((share, *(scores[::2] < scores[1::2]), times[0] / times[1], met, inside.sum(), len(inside)))
-    results = pd.DataFrame(results, columns=["share", "numbers", "categories", "time", "met", "inside", "asked"])
-    for share, each in results.groupby("share"):
+    for share in SHARES:
+        results = []
+        for name, whole in whole_tables(options):
+            results.append(result := measured(capped(whole), share, options.device))
+            if len(results) == 1:
+                header(f"{share:.0%} hidden", *result)
+            row(name, *(f"{value:.3g}" for value in result.values()))
+        each = pd.DataFrame(results)
+        numbers, levels, times = (each[key] / each[f"forests' {key}"] for key in ("numbers", "categories", "seconds"))
         print(
-            f"\n{share:.0%} hidden, of {len(each)} tables: ahead on {each.numbers.sum()} for numbers and "
-            f"{each.categories.sum()} for categories; {each.time.median():.2f} of the forests' time at the median; "
-            f"{each.met.mean():.1%} of rows in tolerance; {each.inside.sum() / each.asked.sum():.1%} covered"
+            f"\nOf {len(each)} tables, ahead on {sum(numbers < 1)} for numbers and {sum(levels < 1)} for categories, in "
+            f"{times.median():.2f} of the forests' time at the median. {each['fills met'].mean():.1%} of fills and "
+            f"{each['scores met'].mean():.1%} of scores met the tolerance. {each.covered.sum() / each.of.sum():.1%} covered.\n"
         )
 
 

@@ -16,7 +16,7 @@ import tree_density as td
 
 from .common import QUIET, arguments, header, row
 
-TABLES, A_PACKAGE = 120, 3
+TABLES, A_PACKAGE = 100, 3
 FEWEST_ROWS, MOST_ROWS, MOST_COLUMNS = 20, 400, 12
 DRAWS = 2000
 warnings.simplefilter("ignore")
