@@ -88,7 +88,7 @@ def forest(data, target, **settings):
     settings |= {"max_features": (data.shape[1] - 1) ** -0.5, "random_state": 0}
     if is_category(data.iloc[:, target]):
         return RandomForestClassifier(**settings)
-    return RandomForestRegressor(min_samples_leaf=5, **settings)
+    return RandomForestRegressor(min_samples_split=5, **settings)
 
 
 def miss_forest(data, most_rounds=5):

@@ -190,7 +190,7 @@ def test_each_row_gets_one_score_or_a_message(pair, separator, tmp_path):
         (path := tmp_path / "rows.csv.gz").write_bytes(gzip.compress(text.encode()))
         return td.load(pair).score(path, reading=td.Reading(separator=separator))
 
-    assert (score("a,b\n1.5,2.5\n,\n\n0.5,\n") == 0).tolist() == [False, True, False]
+    assert (score("a,b\n1.5,2.5\n,\n\n  \n0.5,\n") == 0).tolist() == [False, True, False]
     assert len(score("a,b\n1.5,\n")) == len(score("sep=,\na,b\n1.5,2\n")) == 1
     for text, message in [
         ("a,b\n1,2\n3\n", "row 3 .* fewer cells"),

@@ -148,7 +148,7 @@ def test_finding_is_off_on_request_or_under_a_given_graph():
         ("taken <= seats / 0", "cannot be read"),
         ("print(taken) <= 1", "cannot be read"),
         ("1 <= 2", "names no column"),
-        ("taken <= kind", 'column "kind"'),
+        ("taken <= kind", 'the rule "taken <= kind" names "kind", which is not modelled as a number'),
     ],
 )
 def test_a_bad_rule_gets_an_error_that_names_the_cause(rule, message):

@@ -19,7 +19,7 @@ from ..search.constraints import Constraints
 from ..tensors import whole_number
 from .clocks import with_patterns
 from .codec import Codec
-from .columns import Column, Number, as_floats
+from .columns import Category, Column, Number, as_floats
 from .frames import Frame, is_text
 from .kinds import Inference, listed
 from .missingness import Missingness
@@ -131,7 +131,8 @@ def _found_rules(found: Inference) -> list[Stated]:
 def _with_ruled_numbers(found: Inference, stated: list[Stated]) -> Inference:
     """Columns that rules name become numbers, though they take few values or look like IDs. Dates get their cycles."""
     names = named(stated) - {str(name) for name in (*found.categorical, *found.ignore)}
-    names -= {str(column.name) for column in found.columns if isinstance(column, Number)}
+    # Levels that are words stay levels, so that `Rules` refuses them by the rule's name.
+    names -= {str(column.name) for column in found.columns if isinstance(column, Number) or _has_words(column)}
     wanted = [name for name in found.frame.names if str(name) in names]
     if wanted:
         numeric = [*found.numeric, *wanted]
@@ -150,6 +151,10 @@ def _with_ruled_numbers(found: Inference, stated: list[Stated]) -> Inference:
 
     found.columns = with_patterns(found.columns, found.arrays, found.frame, keeps_rules)
     return found
+
+
+def _has_words(column: Column) -> bool:
+    return isinstance(column, Category) and not any(map(str.isdigit, "".join(map(str, column.levels))))
 
 
 def _names(names: Any) -> list[Hashable]:

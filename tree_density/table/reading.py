@@ -135,8 +135,10 @@ def _read_csv(path: Path, reading: Reading, every_row: bool) -> Iterator[pa.Tabl
             table, start = pa.table(cells.select(list(names)).columns, schema=schema), start + len(cells)
             if not is_blank.all():
                 recent.append(table.filter(~is_blank) if is_blank.any() else table)
-            if every_row or not is_blank.all():
-                yield table if every_row else recent[-1]
+            if every_row:  # a line of spaces is no more a row than an empty line is
+                yield table.filter(~is_blank | (lengths >= min(2, dialect.width))) if is_blank.any() else table
+            elif not is_blank.all():
+                yield recent[-1]
     if not recent and not every_row:
         raise ValueError(f"{path} has no rows of data")
     if recent and _ends_in_totals(pa.concat_tables(recent)):
