@@ -100,11 +100,10 @@ def accuracy(options):
             row(name, *(f"{value:.3g}" for value in result.values()))
         each = pd.DataFrame(results)
         numbers, levels, times = (each[key] / each[f"forests' {key}"] for key in ("numbers", "categories", "seconds"))
-        print(
-            f"\nOf {len(each)} tables, ahead on {sum(numbers < 1)} for numbers and {sum(levels < 1)} for categories, in "
-            f"{times.median():.2f} of the forests' time at the median. {each['fills met'].mean():.1%} of fills and "
-            f"{each['scores met'].mean():.1%} of scores met the tolerance. {each.covered.sum() / each.of.sum():.1%} covered.\n"
-        )
+        print(f"\nOf {len(each)} tables, ahead on {sum(numbers < 1)} for numbers and {sum(levels < 1)} for categories.")
+        print(f"Time over the forests': {times.median():.2f} at the median, and {times.max():.2f} at worst.")
+        print(f"In tolerance: {each['fills met'].mean():.1%} of fills, {each['scores met'].mean():.1%} of scores.")
+        print(f"Covered: {each.covered.sum() / each.of.sum():.1%} of {each.of.sum()} coefficients.\n")
 
 
 if __name__ == "__main__":

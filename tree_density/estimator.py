@@ -31,7 +31,8 @@ class _Fitted(BaseEstimator):
     random_state: Any
 
     def _store(self, arguments: dict[str, Any]) -> None:
-        vars(self).update({name: arguments[name] for name in self._get_param_names()})
+        for name in self._get_param_names():
+            setattr(self, name, arguments[name])
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -148,6 +149,7 @@ class TreeDensityOutlierDetector(OutlierMixin, _Fitted):
     """
 
     contamination: float
+    offset_: float
 
     def __init__(
         self,

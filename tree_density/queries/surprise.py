@@ -24,6 +24,7 @@ from .query import Query
 _PILOT_DRAWS, _QUANTILES, _REACHES = 512, 10, (0.2, 1, 8)
 """A number's first points: quantiles of draws, and some beyond them, in units of their range."""
 _ROUNDS, _CUTS = 10, 4
+_SHORT_GRID = 80  # points: to score them all costs no more than the rounds do
 _TIE = 1e-4  # nats
 _ROUGH = Tolerance(math.inf, 32, lambda _: None)
 
@@ -96,7 +97,9 @@ def _integrals(model: Factorisation, node: int, x: Tensor, pilot: Tensor, score:
     bulk = pilot.quantile(torch.linspace(0, 1, _QUANTILES).to(pilot))
     reach = pilot.new_tensor(_REACHES) * (bulk[-1] - bulk[0]).maximum(model.scale[node])
     points = torch.cat([bulk, bulk[0] - reach, bulk[-1] + reach]).expand(len(x), -1)
-    points = domain.nearest(torch.cat([points, own - reach[0], own + reach[0]], 1))
+    points, rounds = domain.nearest(torch.cat([points, own - reach[0], own + reach[0]], 1)), _ROUNDS
+    if (steps := float((domain.high - domain.low) / domain.step)) < _SHORT_GRID:
+        points, rounds = domain.nearest(domain.low + domain.step * torch.arange(steps + 1).to(x)).expand(len(x), -1), 0
     spikes = domain.atoms[domain.atoms.isfinite()].expand(len(x), -1)
     if model.rules is not None:  # an identity puts all the mass on one value
         others = model.columns(x.index_fill(1, x.new_tensor([node]).long(), math.nan))[:-1]
@@ -107,11 +110,11 @@ def _integrals(model: Factorisation, node: int, x: Tensor, pilot: Tensor, score:
     points = torch.cat([own, points, spikes.where(~spikes.isnan(), own)], 1)
     scores = score(points)
     level = scores[:, :1] + _TIE
-    for number in range(_ROUNDS + 1):
+    for number in range(rounds + 1):
         points, order = points.sort(1)
         scores = scores.gather(1, order)
         tail, total, doubt = _masses(domain, points, scores, (points[:, :, None] == spikes[:, None]).any(2), level)
-        if number < _ROUNDS:
+        if number < rounds:
             cuts = domain.nearest(((points[:, 1:] + points[:, :-1]) / 2).gather(1, doubt.topk(_CUTS).indices))
             points, scores = torch.cat([points, cuts], 1), torch.cat([scores, score(cuts)], 1)
     return tail, total

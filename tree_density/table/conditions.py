@@ -2,7 +2,7 @@
 
 import datetime
 import math
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -147,12 +147,12 @@ class Conditions:
             members = points[0, is_possible].tolist()
         self._keep(place, members, f"among {listed(values)}")
 
-    def _keep(self, place: int, members: list[float], wanted: str) -> None:
+    def _keep(self, place: int, members: Sequence[float], wanted: str) -> None:
         column = self.codec.columns[place]
         if not members:
             self.impossible = f'column "{column.name}" is never {wanted}; its values are: {column.allowed}'
         else:  # the core gives a constant a second level, which stands for the first
-            self.sets[place] = [0, 1] if column.kind == "constant" else members
+            self.sets[place] = [0, 1] if column.kind == "constant" else [*members]
 
     def _add_range(self, place: int, range_: Range) -> None:
         column, (low, high, excludes_low, excludes_high) = self.codec.columns[place], range_
