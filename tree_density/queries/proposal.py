@@ -273,6 +273,7 @@ def _outcomes(
     Rules narrow the `ends` in place.
     """
     cells, evidence, is_solved = groups.cells.select(run), groups.evidence, False
+    most = int(groups.outcomes[run].max())  # a factor pads its nodes to the widest
     if groups.is_spread[run.start]:
         if ends is not None and groups.network.is_ruled[cells.nodes].any():
             ends[0], ends[1], log_measure = groups.tightened(cells, drawn)
@@ -282,14 +283,15 @@ def _outcomes(
             value = value.where(~is_solved, ends[0])
             score = (groups.apply(log_prob, cells, drawn, value)[0] + log_measure)[:, None]
             chances = chances.where(~is_solved[:, None], pad(score, (0, 0, 0, atoms.shape[1]), value=IMPOSSIBLE))
-        return torch.cat([value[:, None], atoms], 1), chances.nan_to_num(IMPOSSIBLE).clamp(min=IMPOSSIBLE), is_solved
+        chances = chances[:, :most].nan_to_num(IMPOSSIBLE).clamp(min=IMPOSSIBLE)
+        return torch.cat([value[:, None], atoms], 1)[:, :most], chances, is_solved
     if groups.is_listed[run.start]:
         assert evidence.sets is not None
         points = evidence.sets[cells.nodes]
         (chances,) = groups.apply(conditionals.listed, cells, drawn, points.nan_to_num()[:, :, None])
     else:
         (chances,) = groups.apply(conditionals.categories, cells, drawn)
-        chances = chances[:, : int(groups.outcomes[run].max())]
+        chances = chances[:, :most]
         points = torch.arange(chances.shape[1]).to(chances).expand(len(chances), -1)
     if evidence.bounds is not None:
         chances = chances.masked_fill(~evidence.allows(*cells[:2], points)[:, :, None], IMPOSSIBLE)
