@@ -214,7 +214,7 @@ class Factor(nn.Module):
 
     def tensors(self) -> dict[str, Tensor]:
         """Every parameter and buffer, by name."""
-        return dict(self.named_parameters()) | dict(self.named_buffers())
+        return _tensors(self, "")
 
     def view(self, tensors: Mapping[str, Tensor] | None = None) -> Self:
         """A cheap copy that shares this factor's tensors, except those named in `tensors`."""
@@ -230,6 +230,15 @@ class Factor(nn.Module):
 
 
 _Module = TypeVar("_Module", bound=nn.Module)
+
+
+def _tensors(module: nn.Module, prefix: str) -> dict[str, Tensor]:
+    """Several times as fast as `named_parameters` and `named_buffers`."""
+    own = module._parameters | module._buffers
+    found = {prefix + name: tensor for name, tensor in own.items() if tensor is not None}
+    for name, child in module._modules.items():
+        found |= {} if child is None else _tensors(child, f"{prefix}{name}.")
+    return found
 
 
 def _view(module: _Module, tensors: Mapping[str, Tensor], prefix: str) -> _Module:

@@ -59,6 +59,7 @@ class Flow(NetworkFactor):
         return *self._reduce(value, given, scored), *scored
 
     def _reduce(self, value: Tensor, given: Given, scored: Given) -> tuple[Tensor, Tensor]:
+        """`value` may have a leading axis, along which the parents are shared."""
         residual, first = self.trend.residual(value, given)
         score, second = self.warp.curve.scores(residual)
         residual, third = self.copula.residual(score, scored)
@@ -67,7 +68,7 @@ class Flow(NetworkFactor):
     def prepare_mass(self, interval: Interval, given: Given) -> tuple[Tensor, ...]:
         """The edges after maps 1 to 3. A narrow interval is widened, and its score lowered to match."""
         scored = self.scored(given)
-        (low, low_slope), (high, high_slope) = (self._reduce(edge, given, scored) for edge in interval.edges)
+        (low, high), (low_slope, high_slope) = self._reduce(torch.stack(interval.edges), given, scored)
         is_narrow = (high - low < NARROW) & ~(interval.is_open_below | interval.is_open_above)
         share = (low_slope + high_slope) / 2 + ((interval.below + interval.above) / NARROW).log()
         middle = (low + high) / 2

@@ -128,7 +128,8 @@ def _segments(knots: Tensor, points: Tensor, axis: int) -> tuple[Tensor, ...]:
     t, z, slope = knots.unbind(-2)
     width = t.diff()
     table = torch.stack([t[..., :-1], z[..., :-1], width, z.diff() / width, slope[..., :-1], slope[..., 1:]])
-    edges = knots[..., axis, 1:].contiguous()
+    edges = knots[..., axis, 1:].expand(*points.shape[:-1], -1).contiguous()
+    table = table[(slice(None), *[None] * (points.ndim + 1 - table.ndim))].expand(6, *edges.shape)
     segment = _bisect(edges, points.detach().minimum(edges[..., -1:]).nan_to_num().contiguous())
     return table.gather(-1, segment.clamp_(max=edges.shape[-1] - 1).expand(6, *segment.shape)).unbind()
 

@@ -73,6 +73,17 @@ class Mixture(NamedTuple):
     def _log_cdf(self, value: Tensor) -> Tensor:
         return (self.log_weight + log_ndtr((value[:, None] - self.loc) * torch.exp(-self.log_scale))).logsumexp(1)
 
+    def _logs(self, value: Tensor) -> tuple[Tensor, Tensor]:
+        return self._log_cdf(value), self.log_prob(value)
+
+    def _bulk_logs(self, value: Tensor) -> tuple[Tensor, Tensor]:
+        """`_logs` for values that are not far out. A CPU vectorises erfc, but not log_ndtr."""
+        weight, sharpness = self.log_weight.exp(), (-math.log(2) / 2 - self.log_scale).exp_()
+        distance = (self.loc - value[:, None]).mul_(sharpness).clamp_(-2 * _FAR, 2 * _FAR)
+        cdf = distance.erfc().mul_(weight).sum(1) / 2
+        density = distance.square_().neg_().exp_().mul_(weight).mul_(sharpness).sum(1) / math.pi**0.5
+        return cdf.log_(), density.log_()
+
     def _solve(self, noise: Tensor, tolerance: float) -> Tensor:
         """Newton's method, held inside a shrinking bracket. Finished cells leave the batch."""
         mixture = Mixture(*(tensor.transpose(0, 1).flatten(1)[None] for tensor in self))
@@ -82,11 +93,12 @@ class Mixture(NamedTuple):
         target = log_ndtr(noise).reshape(1, -1)
         result, cells = value[0].clone(), torch.arange(value.numel(), device=value.device)
         last_move = high - low
+        is_bulk = value.device.type == "cpu" and not torch.jit.is_tracing() and bool((noise > -_FAR).all())
         for iteration in range(_TRACED_ITERATIONS if torch.jit.is_tracing() else _MAX_ITERATIONS):
-            log_cdf = mixture._log_cdf(value)
+            log_cdf, log_density = mixture._bulk_logs(value) if is_bulk else mixture._logs(value)
             error = log_cdf - target
             low, high = torch.where(error < 0, value, low), torch.where(error < 0, high, value)
-            step = error * (log_cdf - mixture.log_prob(value)).exp()
+            step = error * (log_cdf - log_density).exp()
             solved = error.abs() <= tolerance * (1 - target)
             newton = value - step
             trusted = (newton >= low) & (newton <= high) & (solved | (step.abs() < last_move))

@@ -173,8 +173,7 @@ class Engine:
 
 def has_evidence_below(model: Factorisation, marked: Tensor) -> Tensor:
     """Which (variables, rows) cells are `marked` or have a marked descendant. The others integrate to 1."""
-    counts = marked.int()
-    for parents, children in model.layout.edges_by_depth:
-        children, parents = (torch.from_numpy(nodes).to(marked.device) for nodes in (children, parents))
+    counts = marked.cpu().int()  # one transfer costs an accelerator less than a launch for each depth
+    for parents, children in map(torch.from_numpy, model.layout.edges_by_depth):
         counts.index_add_(0, parents, counts[children].clamp_(max=1))
-    return counts > 0
+    return (counts > 0).to(marked.device)

@@ -10,6 +10,8 @@ from .proposal import BLOCKS, Draws
 
 _STUDENT = 2.43
 """The quantile of Student's t for the scatter of `BLOCKS` runs that matches two standard errors."""
+_UNMET = 0.7
+"""In effective draws: what a stretch of heavy weights may hold, though no point has met it."""
 
 
 class Tolerance(NamedTuple):
@@ -21,13 +23,23 @@ class Tolerance(NamedTuple):
 
 
 def score_variances(draws: Draws) -> Tensor:
-    return draws.by_block(draws.weights).var(1) * BLOCKS
+    return draws.by_block(draws.weights).var(1) * BLOCKS * _evenness(draws, draws.groups.is_steered)
+
+
+def _evenness(draws: Draws, matters: Tensor | None = None) -> Tensor:
+    """The variance of all the points together, over what it would be if their runs were independent.
+
+    In d dimensions that of n Sobol' points falls as n^(-1 - 1/d), even across jumps (He and Wang, 2015). Uneven
+    weights undo the gain. `matters` marks the cells that the answer depends on.
+    """
+    groups, share = draws.groups, (draws.effective / draws.log_weights.shape[1]).clamp(max=1)
+    cells = groups.total(torch.ones_like(groups.cells.nodes) if matters is None else matters.long())
+    return BLOCKS ** (-share / cells.clamp(min=1))
 
 
 def _errors(draws: Draws, variances: Tensor) -> Tensor:
-    """The second term allows for heavy weights that no draw has met."""
     is_weighted = draws.groups.total(draws.groups.is_steered.long()) > 0
-    return (_STUDENT**2 * variances + is_weighted / draws.effective.square()).sqrt()
+    return (_STUDENT**2 * variances + is_weighted * (_UNMET / draws.effective).square()).sqrt()
 
 
 def score_errors(draws: Draws) -> Tensor:
@@ -50,7 +62,7 @@ def marginal_errors(draws: Draws, chosen: Tensor, with_quantiles: bool) -> Tenso
         scatter = (shares - totals * shares.sum(1, keepdim=True)).square().sum((1, 2))
         variances[places] = variances[places].maximum(scatter / (totals * (1 - totals)).sum((1, 2)).clamp(min=1e-4))
     worst = variances.new_zeros(len(draws.groups)).scatter_reduce_(0, owners, variances, "amax")
-    return _errors(draws, worst * BLOCKS / (BLOCKS - 1))
+    return _errors(draws, worst * BLOCKS / (BLOCKS - 1) * _evenness(draws))
 
 
 def fill_errors(draws: Draws, chosen: Tensor) -> Tensor:
@@ -65,7 +77,8 @@ def fill_errors(draws: Draws, chosen: Tensor) -> Tensor:
         lead[places] = top[:, 0] - top[:, 1]
     deviations = values - (weights * values).sum(1, keepdim=True)
     spread, effective = (weights * deviations.square()).sum(1).sqrt(), draws.effective[owners]
-    variances = draws.by_block(weights * deviations).square().sum(1) * BLOCKS / (BLOCKS - 1)
-    unmet = (spread + 2 / effective) / effective * (draws.groups.total(draws.groups.is_steered.long()) > 0)[owners]
+    variances = draws.by_block(weights * deviations).square().sum(1) * BLOCKS / (BLOCKS - 1) * _evenness(draws)[owners]
+    is_weighted = (draws.groups.total(draws.groups.is_steered.long()) > 0)[owners]
+    unmet = _UNMET * (spread + 2 / effective) / effective * is_weighted
     errors = ((_STUDENT**2 * variances + unmet.square()).sqrt() / spread.clamp(min=1) - lead).clamp(min=0)
     return errors.new_zeros(len(draws.groups)).scatter_reduce_(0, owners, errors, "amax")
