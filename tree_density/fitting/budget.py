@@ -15,6 +15,7 @@ _LARGEST_BATCH, _LARGEST_BATCH_CELLS = 8192, 1 << 21
 _BUSY_CELLS = 1 << 17  # a step of fewer takes a GPU no less time
 _CHECKED_CELLS, _MOST_CHECKED_CELLS = 1 << 20, 1 << 22
 _MANY_NODES = 256  # their steps are dear, so they get small batches and a high rate
+_DRAFTS = 4  # take as many steps as one final model
 _PROGRESS = 1e-3  # nats a row, with the usual number held out
 
 
@@ -42,6 +43,7 @@ class Budget(NamedTuple):
         batch_size = min(count, spec.training.batch_size or batch_size)
         if (steps := spec.training.max_steps) is None:
             steps = int(max(min(_MOST_STEPS, 500 + count / 8, max(1000, affordable)), length / batch_size))
+        steps = -(-steps // _DRAFTS) if spec.is_draft else steps
         held_out = max(MAX_HELD_OUT, min(length // 100, _MOST_CHECKED_CELLS // nodes))
         checked = min(2 * MAX_HELD_OUT, max(512, _CHECKED_CELLS // nodes)) if held_out == MAX_HELD_OUT else held_out
         rate = spec.training.learning_rate or (0.02 if nodes > _MANY_NODES else 0.01) * 32 / spec.width

@@ -67,7 +67,8 @@ def converge(estimate: Estimate, rows: Rows, held_out: Rows | None) -> Estimate:
     elif spec.components == 1:
         # Curved links must be learned before the first draws, or those would straighten them.
         if estimate.model is None or (rounds > 1 and not has_closed_form(estimate.model)):
-            estimate = _available_cases(estimate, spec if rounds > 1 else spec.untrained, rows, held_out)
+            first = replace(spec, is_draft=bool(spec.structure and spec.structure.edges))
+            estimate = _available_cases(estimate, first if rounds > 1 else spec.untrained, rows, held_out)
         if is_exact(estimate.fitted, rows):
             rounds = _EXACT_ROUNDS
         elif rounds > 1 and not estimate.fitted.structure.edges:  # the available cases were all there is to know
@@ -129,9 +130,9 @@ def em(estimate: Estimate, spec: Spec, rows: Rows, held_out: Rows | None, rounds
         if checks is not None:
             progress = _TRAINED_PROGRESS * max(1, rows.summary.has_missing.sum()) * (spec.present is None)
             if not last + progress < (last := supply.processes.first(mean_log_likelihood(model, checks))):
-                if not supply.unseen:
+                if spec.present is not None and not supply.unseen:
                     break
-                is_last = True  # only the last round reads a stream through
+                is_last = True  # only the last round trains in full, and reads a stream through
         completed = draw(model, rows, completed, copies, has_labels)
         if trains and held_out is not None:
             drawn_held_out = draw(model, held_out, drawn_held_out, 1, has_labels)
@@ -141,7 +142,7 @@ def em(estimate: Estimate, spec: Spec, rows: Rows, held_out: Rows | None, rounds
                 break
             spec = replace(spec, structure=structure)
         updated = maximise(
-            spec if spec.present is None else replace(spec, present=model),
+            replace(spec, is_draft=not is_last) if spec.present is None else replace(spec, present=model),
             completed,
             drawn_held_out,
             supply=replace(supply, complete=partial(draw, model, labelled=has_labels), is_limited=not is_last),

@@ -75,6 +75,8 @@ class Spec:
     """A model whose parameters are the start, so that every factor is trained by gradient."""
     uses_available_cases: bool = False
     """Whether each node sees only the rows that show its family."""
+    is_draft: bool = False
+    """Whether the model only serves the next E step, so that brief training will do."""
     is_pilot: bool = False
     """Whether to leave out the arrows that have no closed form: from a continuous parent to a discrete child."""
 

@@ -30,7 +30,7 @@ from .gibbs import Gibbs
 from .groups import Groups, Network, Values
 from .proposal import BLOCKS, Draws, Proposal
 
-_FIRST_DRAWS, _MANY_DRAWS, _SEARCHES = 32, 256, 4
+_FIRST_DRAWS, _SEARCHES = 32, 4
 _FRUITLESS_DRAWS = 4096
 """If none of so many is possible, the evidence is taken to have probability zero."""
 _REPEATS, _SWEEPS = 0.01, 8
@@ -125,7 +125,7 @@ class ImportanceEngine(Engine):
                 draws = proposal.draw(batch, *((count, max(BLOCKS, count // 8)) if age else (0, count)))
                 (errors, wants_more), target, limit = assess(draws), targets[batch.ids], most[batch.ids]
                 errors = errors.double().nan_to_num(1) * draws.is_possible
-                is_lost = (draws.effective < first / 4) & draws.is_possible & (count <= 2 * first and age < _SEARCHES)
+                is_lost = (draws.effective < first / 4) & draws.is_possible & (count <= 4 * first and age < _SEARCHES)
                 # Errors fall at least with the root of the draws, so a hopeless group is known early.
                 is_hopeless = (errors.square() * count > 16 * target.square() * limit) & (
                     64 * count > limit.clamp(min=1 << 16)
@@ -133,10 +133,8 @@ class ImportanceEngine(Engine):
                 goes_on = ((errors > target) | wants_more) & ~is_hopeless
                 goes_on = goes_on.where(draws.is_possible, count < _FRUITLESS_DRAWS) & ((count < limit) | (not age))
                 goes_on |= is_lost
-                # A round has a fixed cost, so small ones keep in step. They grow fourfold, except as the limit needs.
-                is_near = (errors < 1.3 * target) & draws.is_possible & (count >= _MANY_DRAWS)
-                is_near |= ((limit / count).log2() % 2 == 1) | (not age)
-                growth = torch.where(is_lost & (age > 0), 1, torch.where(is_near, 2, 4))
+                # Draws grow fourfold, unless the error is nearly met, or the proposal has yet to find the posterior.
+                growth = torch.where(((errors < 2 * target) & draws.is_possible) | is_lost | (not age), 2, 4)
                 counts[batch.ids] = (count * growth).minimum(limit) * goes_on
                 if not goes_on.all():
                     yield draws.select(~goes_on), errors[~goes_on]

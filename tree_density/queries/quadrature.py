@@ -7,6 +7,7 @@ one forest. It is first solved on one grid for each variable, so that rows can s
 that those grids do not resolve are solved again, on grids of their own.
 """
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,7 +23,8 @@ from ..factors.transform_fitting import fit_transform
 from ..inference.grids import Grids
 from ..inference.snapping import Snapped
 from ..inference.states import IMPOSSIBLE, StateForest, draw_states
-from ..randomness import generator, seeded, uniform
+from ..randomness import generator, normal, seeded, uniform
+from ..tensors import index
 from .base import Atoms, Engine, Evidence, has_evidence_below
 from .cells import CellFactors
 from .missing_trees import Links, MissingTrees, blur_error
@@ -30,7 +32,7 @@ from .missing_trees import Links, MissingTrees, blur_error
 SIZES = (192, 160, 160, 160, 192, 256, 256, 384, 512, 768, 1024)
 """The points of the shared grids, and then of each refinement."""
 _ROUGHNESS, _STRICT_ATTEMPTS = 0.003, 6
-_PILOT_DRAWS = 1024
+_PILOT_DRAWS, _PILOT_SWEEPS = 1024, 4
 
 
 @dataclass
@@ -81,15 +83,12 @@ class QuadratureEngine(Engine):
                     generator=generator(model.loc.device),
                 )
                 context = self.contexts[:, chosen]
-            columns = pad(
-                complete(model, model.loc.new_full((len(model), _PILOT_DRAWS), torch.nan), context), (0, 0, 0, 1)
-            )
+            columns = _rough_rows(model, context)
             few = columns[:, :64], None if context is None else context[:, :64]
-            again = torch.cat([_spread_draws(term, *few) for term in model.terms])[model.position]
-            rows = columns[:-1].clone()
-            for term in model.terms:
-                if isinstance(term.factor, Recorded):
-                    rows[term.nodes] = _spread_draws(term, columns, context)
+            rows, again = (
+                torch.cat([_spread_draws(term, *data) for term in model.terms])[model.position]
+                for data in ((columns, context), few)
+            )
             return rows, again
 
     @cached_property
@@ -259,6 +258,21 @@ class QuadratureEngine(Engine):
             best = local.points.gather(1, state)
             step = step * torch.where((state == 0) | (state == len(offsets) - 1), 1.0, 0.45)
         return best[:, 0]
+
+
+def _rough_rows(model: Factorisation, context: Tensor | None) -> Tensor:
+    """Columns for `Term.read`. In a deep tree an accelerator draws all the variables at once, a few times over.
+
+    Each then has the right distribution given a distant ancestor, which is enough to place a first grid.
+    """
+    columns = model.loc.new_full((len(model), _PILOT_DRAWS), torch.nan)
+    if columns.device.type == "cpu" or max(model.layout.structure.depths) <= _PILOT_SWEEPS:
+        return pad(complete(model, columns, context), (0, 0, 0, 1))
+    levels = index(model.layout.schema.array, columns.device)[:, None]
+    columns = pad(normal(columns).where(levels == 0, (uniform(columns) * levels).floor()), (0, 0, 0, 1))
+    for _, term in itertools.product(range(_PILOT_SWEEPS), model.terms):
+        columns[term.nodes] = term.factor.sample(term.given(columns, context))
+    return columns
 
 
 def _spread_draws(term: Term, columns: Tensor, context: Tensor | None) -> Tensor:
