@@ -73,8 +73,8 @@ def converge(estimate: Estimate, rows: Rows, held_out: Rows | None) -> Estimate:
             rounds = _EXACT_ROUNDS
         elif rounds > 1 and not estimate.fitted.structure.edges:  # the available cases were all there is to know
             rounds = 0
-        elif rounds > 1 and estimate.search is not None and estimate.search.rows.imputed is not None:
-            rounds -= 1  # the search has made the first
+        elif rounds > 1:
+            rounds -= 1  # the available cases have made the first
     elif has_closed_form(estimate.fitted):
         rounds = _MIXTURE_ROUNDS if is_exact(estimate.fitted, rows) else _TRAINED_ROUNDS
         if rounds == _MIXTURE_ROUNDS and Supply(rows).unseen:  # a little of the sample does the long creep
@@ -113,7 +113,7 @@ def em(estimate: Estimate, spec: Spec, rows: Rows, held_out: Rows | None, rounds
         rows = distinct(rows)
     copies = 1 if is_rough or spec.is_all_logistic(rows) or rows.values.numel() * _COPIES > _COPIED_CELLS else _COPIES
     checks = None
-    if trains and rounds > 1 and not is_new and (held_out is not None or can_split(rows)):
+    if trains and rounds > 2 and not is_new and (held_out is not None or can_split(rows)):
         checks = scored_part(split(rows, spec.seed)[1] if held_out is None else held_out)
 
     last, progress = -math.inf, _MIXTURE_PROGRESS * len(rows.schema) * rows.count
@@ -127,7 +127,7 @@ def em(estimate: Estimate, spec: Spec, rows: Rows, held_out: Rows | None, rounds
                 break
             continue
         is_last = number == rounds - 1
-        if checks is not None:
+        if checks is not None and (spec.present is not None or not is_last):
             progress = _TRAINED_PROGRESS * max(1, rows.summary.has_missing.sum()) * (spec.present is None)
             if not last + progress < (last := supply.processes.first(mean_log_likelihood(model, checks))):
                 if spec.present is not None and not supply.unseen:
