@@ -125,7 +125,7 @@ class ImportanceEngine(Engine):
                 draws = proposal.draw(batch, *((count, max(BLOCKS, count // 8)) if age else (0, count)))
                 (errors, wants_more), target, limit = assess(draws), targets[batch.ids], most[batch.ids]
                 errors = errors.double().nan_to_num(1) * draws.is_possible
-                is_lost = (draws.effective < first / 4) & draws.is_possible & (count <= 4 * first and age < _SEARCHES)
+                is_lost = (draws.effective < count / 4) & draws.is_possible & (count <= 2 * first and age < _SEARCHES)
                 # Errors fall at least with the root of the draws, so a hopeless group is known early.
                 is_hopeless = (errors.square() * count > 16 * target.square() * limit) & (
                     64 * count > limit.clamp(min=1 << 16)
