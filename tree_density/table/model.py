@@ -40,8 +40,6 @@ if TYPE_CHECKING:
 
 _DRAWS_FOR_ONE_ROW = 1 << 18
 """The most importance draws for `given`, which is a single row."""
-_DRAWS_AT_UNIT_TOLERANCE = 0.2
-"""A table's rows get at most this over the squared tolerance, 500 by default, however many rows there are."""
 
 
 class TableNote(UserWarning):
@@ -129,7 +127,8 @@ class TableModel:
         stream = nullcontext() if seed is None else seeded(whole_number(seed, "seed"))
         with torch.no_grad(), stream:
             f = self.density().with_tolerance(self.tolerance)  # which checks it
-            most = max(least_draws, round(min(_DRAWS_AT_UNIT_TOLERANCE / self.tolerance**2, _DRAWS_FOR_ONE_ROW)))
+            # An error falls with the root of the draws, so nearly every row meets the tolerance within this many.
+            most = max(least_draws, round(min(self.tolerance**-2, _DRAWS_FOR_ONE_ROW)))
             f.tolerance = Tolerance(self.tolerance, most, lambda errors: reports.append(errors.flatten()))
             yield f
         errors = torch.cat(reports)
