@@ -78,6 +78,10 @@ def tensors(options):
             "fit, flow": (lambda: td.fit(values, training=QUIET),),
             "fit, 4 Gaussian components": (lambda: td.fit(values, factor="gaussian", components=4),),
         }
+        counts, low = values.mul(3).round(), values.new_full((size,), torch.nan)
+        low[::4] = 0.5
+        jobs["fit, flow on a grid"] = (lambda: td.fit(counts, domains=td.Domain(step=1), training=QUIET),)
+        jobs["fit, flow, incomplete rows"] = (lambda: td.fit(with_missing(values, 0.1), training=QUIET),)
         peer_jobs = {
             "score": lambda: peer.log_likelihood(floats),
             "sample": lambda: peer.sample(blank),
@@ -102,13 +106,18 @@ def tensors(options):
                 f"{name}, {kind}": (job, *(("deeprob-kit", peer_jobs[name]) if kind == "tables" else ()))
                 for name, job in calls.items()
             }
-        return jobs
+        flow = models["flow"]
+        return jobs | {
+            "rsample and backward, flow": (torch.enable_grad()(lambda: flow().rsample((rows,)).sum().backward()),),
+            "a range, flow": (lambda: flow().log_prob_between(low, low + 1),),
+        }
 
     report(cases)
 
 
 def tables(options):
-    """milliseconds with flows, for a data frame and then for the whole command. A tenth of the rows are imputed"""
+    """milliseconds with flows, for a data frame and then for the whole command. A tenth of the rows are imputed,
+    and a hundredth get surprises"""
     with tempfile.TemporaryDirectory() as folder:
         path, model_path = Path(folder) / "rows.csv", Path(folder) / "model"
 
@@ -135,6 +144,9 @@ def tables(options):
                 "sample, given a cell": (lambda: model.sample(rows, {"c1": 0.5}),),
                 "impute": (lambda: model.impute(partial),),
                 "query": (lambda: model.query("c2", {"c0": "a"}),),
+                "sample, with missing cells": (lambda: model.sample(rows, with_missing=True),),
+                "probability": (lambda: model.probability({"c1": slice(0, 1), "c2": slice(0.5, None)}, {"c0": ["a", "b"]}),),
+                "surprise": (lambda: model.surprise(data.head(rows // 100)),),
                 "save": (lambda: model.save(model_path),),
                 "load": (lambda: td.load(model_path),),
                 "import, and reach td.fit": (
