@@ -145,7 +145,9 @@ def tables(options):
                 "impute": (lambda: model.impute(partial),),
                 "query": (lambda: model.query("c2", {"c0": "a"}),),
                 "sample, with missing cells": (lambda: model.sample(rows, with_missing=True),),
-                "probability": (lambda: model.probability({"c1": slice(0, 1), "c2": slice(0.5, None)}, {"c0": ["a", "b"]}),),
+                "probability": (
+                    lambda: model.probability({"c1": slice(0, 1), "c2": slice(0.5, None)}, {"c0": ["a", "b"]}),
+                ),
                 "surprise": (lambda: model.surprise(data.head(rows // 100)),),
                 "save": (lambda: model.save(model_path),),
                 "load": (lambda: td.load(model_path),),

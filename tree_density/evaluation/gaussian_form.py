@@ -45,7 +45,7 @@ class GaussianForm(NamedTuple):
 
     def blocks(self, members: Tensor) -> Tensor:
         """The covariance of each row of `members`. The index d stands for an independent standard normal."""
-        padded = pad(self.factor, (0, 0, 0, 1))
+        padded = torch.cat([self.factor, torch.zeros_like(self.factor[..., :1, :])], -2)  # it may have no columns
         diagonal = pad(self.diagonal, (0, 1), value=1.0)[..., members].diag_embed()
         step = per_chunk(members.shape[1] * padded[..., 0, :].numel(), members.device, 1 << 22)
         products = [(rows := padded[..., members[span], :]) @ rows.mT for span in spans(len(members), step)]

@@ -45,9 +45,8 @@ class Logistic(Factor):
         width = steps.shape[1] + shape.inputs
         self.cost = 2 * width + 3 * (self.logits + hidden)
         self.register_buffer("centre", torch.zeros(shape.nodes, width, 1))
-        self.weight = nn.Parameter(
-            pad(0.3 * torch.randn(shape.nodes, hidden, width, generator=generator(None)), (0, 0, self.logits, 0))
-        )
+        hidden_weights = 0.3 * torch.randn(shape.nodes, hidden, width, generator=generator(None))
+        self.weight = nn.Parameter(torch.cat([torch.zeros(shape.nodes, self.logits, width), hidden_weights], 1))
         self.bias = nn.Parameter(torch.zeros(shape.nodes, self.logits + hidden, 1))
         self.mix = nn.Parameter(1e-3 * torch.randn(shape.nodes, self.logits, hidden, generator=generator(None)))
         rows = int(parents.max()) if self.is_tabular and self.slots else 1

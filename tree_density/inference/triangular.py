@@ -19,7 +19,7 @@ class Arrows:
     def __init__(self, size: int, children: np.ndarray, parents: np.ndarray, device: torch.device) -> None:
         self.size, self.children, self.parents = size, index(children, device), index(parents, device)
         self.max_parents = int(np.bincount(children, minlength=1).max())
-        self.sweep, self.steps = None, []
+        self.count, self.sweep, self.steps = len(children), None, []
         if self.max_parents == 1:
             parent, arrow = np.arange(size), np.full(size, len(children))
             parent[children], arrow[children] = parents, np.arange(len(children))
@@ -36,7 +36,7 @@ class Arrows:
         self.steps = list(zip(*ends, strict=True)) if len(children) else []
 
     def __len__(self) -> int:
-        return len(self.children)
+        return self.count  # a trace would record the length of a tensor
 
     def apply(self, slopes: Tensor, values: Tensor, transposed: bool = False) -> Tensor:
         """B @ values."""
