@@ -24,6 +24,7 @@ _MIXTURE_PROGRESS = 2e-4  # nats a cell: a mixture's likelihood creeps up for hu
 _TRAINED_PROGRESS = 0.01  # nats a held-out row, for each variable that has missing cells
 _NEGLIGIBLE_SHARE = 0.035  # of a column's cells: rough draws of so few cannot move the fit
 _CREEPING_ROWS, _PASSES = 1 << 16, 5  # for a streamed mixture: first on so many rows, and then at most so often on all
+_DRAFT_CELLS, _FEWEST_DRAFT_ROWS, _FEWEST_SHOWN = 1 << 18, 2000, 20
 _COPIES, _COPIED_CELLS = 4, 1 << 24
 
 
@@ -66,15 +67,18 @@ def converge(estimate: Estimate, rows: Rows, held_out: Rows | None) -> Estimate:
         rounds = 2 * _TRAINED_ROUNDS
     elif spec.components == 1:
         # Curved links must be learned before the first draws, or those would straighten them.
+        draft = replace(spec, is_draft=bool(spec.structure and spec.structure.edges))
+        sample = draft_rows(rows, spec) if draft.is_draft and rounds > 1 else rows
         if estimate.model is None or (rounds > 1 and not has_closed_form(estimate.model)):
-            first = replace(spec, is_draft=bool(spec.structure and spec.structure.edges))
-            estimate = _available_cases(estimate, first if rounds > 1 else spec.untrained, rows, held_out)
+            estimate = _available_cases(estimate, draft if rounds > 1 else spec.untrained, sample, held_out)
         if is_exact(estimate.fitted, rows):
             rounds = _EXACT_ROUNDS
         elif rounds > 1 and not estimate.fitted.structure.edges:  # the available cases were all there is to know
             rounds = 0
         elif rounds > 1:
             rounds -= 1  # the available cases have made the first
+            if sample is not rows:
+                estimate, rounds = em(estimate, draft, sample, held_out, rounds - 1), 1
     elif has_closed_form(estimate.fitted):
         rounds = _MIXTURE_ROUNDS if is_exact(estimate.fitted, rows) else _TRAINED_ROUNDS
         if rounds == _MIXTURE_ROUNDS and Supply(rows).unseen:  # a little of the sample does the long creep
@@ -99,6 +103,17 @@ def drawn_rounds(rows: Rows) -> int:
     if share < _NEGLIGIBLE_SHARE:
         return 1
     return min(_TRAINED_ROUNDS, math.ceil(math.log(_NEGLIGIBLE_SHARE) / math.log(min(share, 0.99))))
+
+
+def draft_rows(rows: Rows, spec: Spec) -> Rows:
+    """Flexible factors have a dear E step, so all its rounds but the last use a sample, if that shows each column."""
+    most = max(_FEWEST_DRAFT_ROWS, _DRAFT_CELLS // len(rows.schema))
+    if len(rows) <= most or not spec.is_flexible(rows):
+        return rows
+    sample = rows.sample(most)
+    varies, should_vary = (each.summary.high > each.summary.low for each in (sample, rows))
+    is_enough = (~sample.values.isnan()).sum(0).min() >= _FEWEST_SHOWN and (varies == should_vary).all()
+    return sample if is_enough else rows
 
 
 def em(estimate: Estimate, spec: Spec, rows: Rows, held_out: Rows | None, rounds: int) -> Estimate:
@@ -130,7 +145,7 @@ def em(estimate: Estimate, spec: Spec, rows: Rows, held_out: Rows | None, rounds
         if checks is not None and (spec.present is not None or not is_last):
             progress = _TRAINED_PROGRESS * max(1, rows.summary.has_missing.sum()) * (spec.present is None)
             if not last + progress < (last := supply.processes.first(mean_log_likelihood(model, checks))):
-                if spec.present is not None and not supply.unseen:
+                if spec.is_draft or (spec.present is not None and not supply.unseen):
                     break
                 is_last = True  # only the last round trains in full, and reads a stream through
         completed = draw(model, rows, completed, copies, has_labels)
@@ -141,8 +156,9 @@ def em(estimate: Estimate, spec: Spec, rows: Rows, held_out: Rows | None, rounds
             if (structure := supply.processes.first(search.best(spec, model.structure))) == spec.structure:
                 break
             spec = replace(spec, structure=structure)
+        is_draft = spec.is_draft or not is_last
         updated = maximise(
-            replace(spec, is_draft=not is_last) if spec.present is None else replace(spec, present=model),
+            replace(spec, is_draft=is_draft) if spec.present is None else replace(spec, present=model),
             completed,
             drawn_held_out,
             supply=replace(supply, complete=partial(draw, model, labelled=has_labels), is_limited=not is_last),

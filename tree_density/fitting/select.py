@@ -14,7 +14,7 @@ from ..factors.gaussian import LinearGaussian
 from ..search.constraints import chosen_part
 from .autoregressive import autoregressive, may_be_autoregressive
 from .continuous_mixture import FEATURES
-from .em import Estimate, converge, drawn_rounds, em, started
+from .em import Estimate, converge, draft_rows, drawn_rounds, em, started
 from .expect import is_exact
 from .holdout import LARGE_GAIN, beats, can_split, log_likelihoods, scored_part, split
 from .initialise import initialise
@@ -126,11 +126,12 @@ def select(spec: Spec, rows: Rows, validation: Rows | None) -> Estimate:
             single_spec if spec.components == "auto" else replace(single_spec, components=spec.components), rows
         )
 
-    is_flexible = len(rows.schema.continuous) and spec.family is not LinearGaussian
-    if chooses_parents and is_flexible and spec.components == 1 and drawn_rounds(rows) > 1:
+    is_flexible, is_large = spec.is_flexible(rows), rows.count > _AMPLE_ROWS and rows.values.numel() > _SMALL_CELLS
+    is_single = spec.components == 1 or (spec.components == "auto" and is_large)
+    if chooses_parents and is_flexible and is_single and drawn_rounds(rows) > 1:
         # Each candidate would need its own E step, and the largest nearly always wins. The penalty still prunes it.
-        limit = max(_PARENTS_IF_MISSING, single_spec.max_parents)
-        return initialise(replace(spec, max_parents=limit), rows, tries=min(2, drawn_rounds(rows) - 1))
+        network = replace(single_spec, max_parents=max(_PARENTS_IF_MISSING, single_spec.max_parents))
+        return initialise(network, draft_rows(rows, spec), tries=min(2, drawn_rounds(rows) - 1))
 
     judge = Judge(rows, validation, spec)
     is_ample = is_rich and judge.rows.count > _AMPLE_ROWS

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from ..data.rows import Rows
 from ..factors.base import Factor
+from ..factors.gaussian import LinearGaussian
 from ..information.penalties import Penalty, charge_for
 from ..models.density import TreeDensity, checked_components
 from ..models.grouping import continuous_family
@@ -123,6 +124,10 @@ class Spec:
     def is_all_logistic(self, rows: Rows) -> bool:
         """Whether every factor is logistic. Then they train together, and their mixture is a continuous one."""
         return self.discrete_factor == "logistic" and not len(rows.schema.continuous) and self.present is None
+
+    def is_flexible(self, rows: Rows) -> bool:
+        """Whether some numbers have factors that need not be linear."""
+        return len(rows.schema.continuous) > 0 and self.family is not LinearGaussian
 
     def has_labels(self, rows: Rows) -> bool:
         """Whether the E step assigns components. A continuous mixture sums over its own within the M step."""

@@ -82,7 +82,7 @@ class ImportanceEngine(Engine):
         shares = (torch.ones_like(evidence.values[0]) if evidence.shares is None else evidence.shares).double()
         counts = groups.rows[~is_small].bincount(minlength=evidence.rows) if is_score else 1
         targets, variances = target / (shares * counts).sqrt()[groups.rows], torch.zeros_like(shares)
-        widest = min(128, max(24, most // 2))
+        widest = min(128, max(_FIRST_DRAWS // 2 - 1, most // 2))
         numbers = groups.total((groups.is_spread & groups.is_steered).long()).clamp(max=widest)
         # The first draws must outnumber a regression's slopes, and meet every level of a choice.
         first = torch.maximum(
@@ -119,13 +119,14 @@ class ImportanceEngine(Engine):
         proposal = Proposal(groups, widest, _hints(self.model, groups.evidence) if self.network.is_hidden else None)
         most = ((1 << 27) // groups.costs).clamp(max=self.tolerance.max_draws).log2().floor().exp2().long()
         counts, age, most = torch.full_like(most, first), 0, most.clamp(min=first)
+        searches = _SEARCHES // 2 if self.tolerance.error == math.inf else _SEARCHES
         while (is_open := counts > 0).any():
             count = int(counts[is_open].min())
             for batch in groups.batches(counts == count, count):
                 draws = proposal.draw(batch, *((count, max(BLOCKS, count // 8)) if age else (0, count)))
                 (errors, wants_more), target, limit = assess(draws), targets[batch.ids], most[batch.ids]
                 errors = errors.double().nan_to_num(1) * draws.is_possible
-                is_lost = (draws.effective < count / 4) & draws.is_possible & (count <= 2 * first and age < _SEARCHES)
+                is_lost = (draws.effective < count / 4) & draws.is_possible & (count <= 2 * first and age < searches)
                 # Errors fall at least with the root of the draws, so a hopeless group is known early.
                 is_hopeless = (errors.square() * count > 16 * target.square() * limit) & (
                     64 * count > limit.clamp(min=1 << 16)
@@ -140,7 +141,7 @@ class ImportanceEngine(Engine):
                     yield draws.select(~goes_on), errors[~goes_on]
                 if goes_on.any():
                     proposal.refit(draws)
-                if (is_lost := is_lost & (proposal.sizes[batch.ids] > 0) & (age < _SEARCHES - 1)).any():
+                if (is_lost := is_lost & (proposal.sizes[batch.ids] > 0) & (age < searches - 1)).any():
                     proposal.linearise(draws.select(is_lost))
             age += 1
 
