@@ -1,15 +1,19 @@
 """Queries about incomplete rows, beside pgmpy, pyAgrum and deeprob-kit; and fitting to them."""
 
 import logging
+import time
 
 import numpy as np
 import torch
 
 import tree_density as td
+from tree_density.queries.errors import Tolerance
+from tree_density.queries.query import Query
+from tree_density.table.frames import Frame
 
 from .common import QUIET, arguments, files, header, planted_codes, planted_values, row, timed
 
-ROWS = 10_000
+ROWS, CHECKED_ROWS = 10_000, 250
 
 
 def with_missing(x, share=0.3):
@@ -143,5 +147,33 @@ def fitting(options):
         row(name, full, ours, 100 * (1 - ours / full), fits[0][1], fits[1][1])
 
 
+def scores_and_errors(model, x, error, most):
+    """Each row's score, the error stated for it, and the CPU seconds."""
+    stated, began = [], time.process_time()
+    query = Query(model.factorisation(), x, None, Tolerance(error, most, stated.append))
+    found = torch.cat([query.engine.log_evidence(block) for block in query.blocks()])
+    return found, torch.cat(stated) if stated else torch.zeros_like(found), time.process_time() - began
+
+
+@torch.no_grad()
+def errors(options):
+    """scores of real tables' rows on the default network: the stated errors, and those against many more draws"""
+    from .real_tables import capped, hidden, whole_tables
+
+    header("table", "hidden", "CPU seconds", "stated within 0.02", "truly within 0.02", "covered")
+    for name, whole in whole_tables(options):
+        data = capped(whole)
+        table = td.fit_table(data.mask(hidden(data, 0.1)), training=QUIET, device=options.device)
+        for share in 0.1, 0.3:
+            rows = data.mask(hidden(data, share))[:CHECKED_ROWS]
+            x = table.codec.encode(table.codec.typed(Frame.of(rows, table.reading), table.reading)).values
+            (found, stated, seconds), (truth, doubt, _) = (
+                scores_and_errors(table.density, x, *limits) for limits in ((0.02, 1024), (0.005, 8192))
+            )
+            miss, is_sampled = (found - truth).abs(), stated > 0
+            shares = stated <= 0.02, miss <= 0.02, (miss <= stated.hypot(doubt))[is_sampled]
+            row(name, f"{share:.0%}", seconds, *(f"{each.float().mean():.1%}" for each in shares))
+
+
 if __name__ == "__main__":
-    arguments(__doc__, {"marginals": marginals, "scores": scores, "growth": growth, "fitting": fitting})
+    arguments(__doc__, {part.__name__: part for part in (marginals, scores, growth, errors, fitting)})

@@ -60,7 +60,7 @@ def maximise(
         return fit_logistic(partial(_blank_model, spec, rows), rows.resident, held_out, supply, spec)
     model = _blank_model(spec, rows, spec.components) if spec.present is None else copy.deepcopy(spec.present)
     view, to_train = model.factorisation(), []
-    is_observed = observed_cells(rows) if spec.uses_available_cases else None
+    is_observed = observed_cells(view, rows)
 
     def blocks() -> Iterator[Block]:
         return (Block(Columns.of(view, chunk), chunk.weights) for chunk in rows.chunks(view.labelled.chunk_rows()))
@@ -71,7 +71,7 @@ def maximise(
         elif isinstance(term.factor, Table) and counts is not None and term.parents.shape[1] <= 1:
             term.factor.set_counts(_pair_tables(counts, rows, term, term.factor), spec.smoothing)
         else:
-            needed = None if is_observed is None else _needed_cells(term, is_observed)
+            needed = None if is_observed is None else _needed_cells(term, is_observed, spec.uses_available_cases)
             solve(view, term, blocks, rows.processes, spec.smoothing, needed)
     if rows.labels is not None:
         set_mixing(model, rows.labels.bincount(rows.row_weights, model.components))
@@ -154,8 +154,13 @@ def _pair_tables(counts: PairCounts, rows: Rows, term: Term, factor: Table) -> T
     return counts.tables(parents, position[term.nodes], (factor.logits.shape[1], factor.logits.shape[2]))
 
 
-def _needed_cells(term: Term, is_observed: Tensor) -> Tensor:
-    """(nodes, members): each node's whole family if enough rows show it, and otherwise the node alone."""
+def _needed_cells(term: Term, is_observed: Tensor, uses_available_cases: bool = True) -> Tensor:
+    """(nodes, members) places in `observed_cells`, which say whether a row counts for each node.
+
+    In EM the node must be informed. An available case shows its whole family, or if too few do, the node alone.
+    """
+    if not uses_available_cases:
+        return term.nodes[:, None] + len(is_observed) // 2 + 1
     family = torch.cat([term.nodes[:, None], term.parents], 1)
     least = (_LEAST_AVAILABLE_SHARE * is_observed[term.nodes].sum(1)).clamp(min=_FEWEST_AVAILABLE)
     return torch.where((is_observed[family].all(1).sum(1) >= least)[:, None], family, family[:, :1])
@@ -169,7 +174,9 @@ def _tasks(
     The transforms by which networks read their parents come too, if they are new.
     """
     sample = Columns.of(view, rows.sample(min(_START_ROWS, max(4096, (1 << 22) // len(view)))))
-    observed = sample.values if sample.is_observed is None else sample.values.where(sample.is_observed, torch.nan)
+    observed = sample.values
+    if sample.is_observed is not None:
+        observed = observed.where(sample.is_observed[: len(observed)], torch.nan)
     steps = torch.cat([grid_steps(block) for block in observed.split(per_chunk(observed.shape[1], rows.device))])
     steps[rows.schema.discrete] = 0
     networks = [
@@ -208,8 +215,8 @@ def _task(term: Term, steps: Tensor, sample: Columns, uses_available_cases: bool
     design = pad(torch.cat([given.inputs, value[:, None]], 1), (0, 0, 1, 0), value=1.0).double()
     moments = (design if needed is None else design * sample.show(needed)[:, None]) @ design.mT
     is_exact = (regress(moments, shrink=True)[1] <= (2 * SMALLEST_SCALE) ** 2)[:, None]
-    if needed is not None and not uses_available_cases:
-        needed = needed.where(is_exact, len(sample.values) - 1)
+    if needed is not None and sample.is_observed is not None:
+        needed = needed.where(is_exact, _needed_cells(term, sample.is_observed, uses_available_cases))
     return Task(term, jitter * ~is_exact[:, None], needed)
 
 

@@ -18,6 +18,7 @@ from .em import Estimate, converge, draft_rows, drawn_rounds, em, started
 from .expect import is_exact
 from .holdout import LARGE_GAIN, beats, can_split, log_likelihoods, scored_part, split
 from .initialise import initialise
+from .selection_bias import against_selection_bias
 from .spec import Spec
 
 PARENTS = (1, 2, 4, 8, 16)
@@ -131,7 +132,9 @@ def select(spec: Spec, rows: Rows, validation: Rows | None) -> Estimate:
     if chooses_parents and is_flexible and is_single and drawn_rounds(rows) > 1:
         # Each candidate would need its own E step, and the largest nearly always wins. The penalty still prunes it.
         network = replace(single_spec, max_parents=max(_PARENTS_IF_MISSING, single_spec.max_parents))
-        return initialise(network, draft_rows(rows, spec), tries=min(2, drawn_rounds(rows) - 1))
+        if is_large and spec.constraints is None:
+            network = replace(network, constraints=against_selection_bias(rows, is_thrifty=True))
+        return initialise(network, draft_rows(rows, spec), tries=1 if is_large else min(2, drawn_rounds(rows) - 1))
 
     judge = Judge(rows, validation, spec)
     is_ample = is_rich and judge.rows.count > _AMPLE_ROWS

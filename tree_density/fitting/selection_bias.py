@@ -14,11 +14,16 @@ from ..tensors import index
 
 _ROWS, _MOST_VARIABLES, _BINS = 8192, 256, 8
 _CHANCE = 30.0  # of a chi-squared with 7 degrees of freedom: one time in 10,000
+_MUCH_EMPTIER = 0.9
 _LEAST_EXPLAINED = 0.02  # of the variance of whether a cell is missing
 
 
-def against_selection_bias(rows: Rows) -> Constraints | None:
-    """Forbids the arrows from a column to any fuller one on which its being missing depends."""
+def against_selection_bias(rows: Rows, is_thrifty: bool = False) -> Constraints | None:
+    """Forbids the arrows from a column to any fuller one on which its being missing depends.
+
+    `is_thrifty` also forbids those to any much fuller one. Few missing cells then have an observed descendant, and
+    the others integrate to 1 at no cost: the factored likelihood of Little and Rubin (2019, chapter 7).
+    """
     size = len(rows.schema)
     if not (rows.has_missing or rows.imputed is not None) or size > _MOST_VARIABLES:
         return None
@@ -38,6 +43,6 @@ def against_selection_bias(rows: Rows) -> Constraints | None:
     explained = ((hidden - counts * share[:, None]).square() / counts.clamp(min=1)).sum(1)
     statistic = explained / (share * (1 - share)).clamp(min=1 / len(sample))
     least = (_LEAST_EXPLAINED * totals).clamp(min=_CHANCE + 4 * math.log(size))
-    is_biased = (statistic > least) & (shown > shown.T)
+    is_biased = ((statistic > least) & (shown > shown.T)) | ((_MUCH_EMPTIER * shown > shown.T) & is_thrifty)
     forbidden = {(y, k) for k, y in is_biased.nonzero().tolist()} - set(rows.schema.arrows)
     return Constraints(forbidden=sorted(forbidden)) if forbidden else None

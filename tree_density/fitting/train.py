@@ -16,6 +16,7 @@ from ..factors.base import Given, ScoredGiven
 from ..factors.flow import Flow
 from ..factors.layers import WIDE
 from ..factors.marginal_transform import Curve
+from ..queries.base import has_evidence_below
 from ..randomness import uniform
 from ..tensors import per_chunk, spans
 from .ascent import Adam, History, annealed, ascend
@@ -37,14 +38,14 @@ class Columns(NamedTuple):
     values: Tensor
     context: Tensor | None
     is_observed: Tensor | None = None
-    """Like `values`, if an E step drew some of the cells."""
+    """`observed_cells`, if an E step drew some of the cells."""
     scores: Tensor | None = None
     """Like `values`: their normal scores, which saves finding those for every child."""
 
     @classmethod
     def of(cls, view: Factorisation, rows: Rows, transforms: Curve | None = None) -> "Columns":
-        columns = cls(view.columns(rows.values), view.context_columns(rows.labelled_context), observed_cells(rows))
-        return columns.scored(transforms)
+        context = view.context_columns(rows.labelled_context)
+        return cls(view.columns(rows.values), context, observed_cells(view, rows)).scored(transforms)
 
     def scored(self, transforms: Curve | None) -> "Columns":
         if transforms is None:
@@ -58,9 +59,14 @@ class Columns(NamedTuple):
         return self.is_observed[needed].all(1)
 
 
-def observed_cells(rows: Rows) -> Tensor | None:
-    """(variables + 1, rows), and true in the last row, which empty slots read."""
-    return None if rows.imputed is None else ~pad(rows.imputed.T, (0, 0, 0, 1))
+def observed_cells(view: Factorisation, rows: Rows) -> Tensor | None:
+    """(2 variables + 1, rows): the observed cells, a row of true for empty slots, and then the informed cells.
+
+    A cell is informed if it or a descendant is observed. Any other integrates to 1, and would only echo the last model.
+    """
+    if rows.imputed is None:
+        return None
+    return torch.cat([~pad(rows.imputed.T, (0, 0, 0, 1)), has_evidence_below(view, ~rows.imputed.T)])
 
 
 class Task(NamedTuple):

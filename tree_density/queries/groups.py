@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
+from scipy.sparse.csgraph import connected_components, dijkstra
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -82,6 +82,16 @@ class Network:
             (a[parents] == b)[parents < size].all() for parents, own in found for a, b in zip(shared, own, strict=True)
         )
         return shared if found and all(agree) else None
+
+    @cached_property
+    def binders(self) -> Tensor:
+        """(variables, members of rules): the cells that can narrow each, beyond the bounds that its factor keeps."""
+        rules, schema = self.model.rules, self.model.layout.schema
+        assert rules is not None
+        arrows = np.array(schema.arrows, dtype=np.int64).reshape(-1, 2).T
+        upwards = coo_array((np.ones(arrows.shape[1]), arrows[::-1].astype(np.int32)), (len(schema),) * 2)
+        reaches = np.isfinite(dijkstra(upwards, indices=rules.nodes.tolist())).T
+        return index(reaches, rules.nodes.device) > 0
 
     def normal_scores(self, nodes: Tensor, values: Tensor) -> Tensor | None:
         return None if self.curves is None else Curve(*(each[nodes] for each in self.curves)).scores(values)[0]
@@ -205,6 +215,13 @@ class Groups:
     def ends(self) -> Tensor:
         """(2, cells, 1): `bounds` at each cell."""
         return self.bounds[:, self.cells.nodes.clamp(max=len(self.evidence.values) - 1), self.cells.rows, None]
+
+    def is_bound(self, cells: Cells) -> Tensor:
+        """Which cells `tightened` can tell anything. Identities solve for their cells even with no evidence below."""
+        network, rules = self.network, self.network.model.rules
+        if rules is None or network.model.layout.schema.determined:
+            return network.is_ruled[cells.nodes]
+        return (network.binders[cells.nodes] & self.evidence.is_given[rules.nodes].T[cells.rows]).any(1)
 
     def tightened(self, cells: Cells, drawn: Values) -> tuple[Tensor, Tensor, Tensor]:
         """The ends that rules leave some cells, and the log-measure of each that has one value left, or else NaN."""

@@ -275,8 +275,9 @@ def _outcomes(
     cells, evidence, is_solved = groups.cells.select(run), groups.evidence, False
     most = int(groups.outcomes[run].max())  # a factor pads its nodes to the widest
     if groups.is_spread[run.start]:
-        if ends is not None and groups.network.is_ruled[cells.nodes].any():
-            ends[0], ends[1], log_measure = groups.tightened(cells, drawn)
+        if ends is not None and len(bound := groups.is_bound(cells).nonzero()[:, 0]):
+            log_measure = torch.full_like(noise, torch.nan)
+            ends[0, bound], ends[1, bound], log_measure[bound] = groups.tightened(cells.select(bound), drawn)
             is_solved = ~log_measure.isnan()  # type: ignore[assignment]
         value, chances, atoms = groups.apply(conditionals.numbers, cells, drawn, noise, *(() if ends is None else ends))
         if ends is not None and isinstance(is_solved, Tensor) and is_solved.any():
