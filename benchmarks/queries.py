@@ -168,7 +168,7 @@ def errors(options):
             rows = data.mask(hidden(data, share))[:CHECKED_ROWS]
             x = table.codec.encode(table.codec.typed(Frame.of(rows, table.reading), table.reading)).values
             (found, stated, seconds), (truth, doubt, _) = (
-                scores_and_errors(table.density, x, *limits) for limits in ((0.02, 1024), (0.005, 8192))
+                scores_and_errors(table.density, x, *limits) for limits in ((0.02, 2048), (0.005, 8192))
             )
             miss, is_sampled = (found - truth).abs(), stated > 0
             shares = stated <= 0.02, miss <= 0.02, (miss <= stated.hypot(doubt))[is_sampled]

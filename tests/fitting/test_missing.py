@@ -133,3 +133,17 @@ def test_a_complete_column_keeps_its_marginal_when_it_hides_another(max_parents)
     assert model().log_prob(torch.tensor([NAN, 1])).exp().item() == pytest.approx(
         float((count == 1).sum() / 2000), abs=0.02
     )
+
+
+def test_a_rare_column_is_learned_from_all_its_rows_though_early_rounds_use_a_sample(monkeypatch):
+    monkeypatch.setattr("tree_density.fitting.em._DRAFT_CELLS", 0)
+    monkeypatch.setattr("tree_density.fitting.select._SMALL_CELLS", 0)
+    x = gaussian_chain(20_000, 3)
+    x[torch.rand(20_000) < 0.97, 1] = NAN
+    model = td.fit(x, max_parents="auto", training=td.Training(max_steps=0))
+    assert all(parent != 1 for parent, _ in model.structure.edges)
+    shown = x[~x[:, 1].isnan()].double()
+    design = torch.nn.functional.pad(shown[:, ::2], (0, 1), value=1.0)
+    fitted = design @ torch.linalg.lstsq(design, shown[:, 1:2]).solution[:, 0]
+    means = model().with_tolerance(0.01).condition(shown[:50].index_fill(1, torch.tensor(1), NAN)).mean[:, 1]
+    assert (means - fitted[:50]).abs().mean() < 0.03

@@ -62,6 +62,11 @@ class Judge:
     def finished(self, estimate: Estimate) -> _Scored:
         return self.scored(converge(estimate, self.rows, self.held_out))
 
+    def drafted(self, estimate: Estimate) -> _Scored:
+        """`finished`, with brief training."""
+        draft, scores = self.finished(estimate._replace(spec=replace(estimate.spec, is_draft=True)))
+        return _Scored(draft._replace(spec=estimate.spec), scores)
+
     def best(self, candidates: Iterable[_Scored], margin: float) -> _Scored:
         """Of ever more complex candidates, the last that beats the simpler ones by `margin` standard errors.
 
@@ -164,8 +169,10 @@ def select(spec: Spec, rows: Rows, validation: Rows | None) -> Estimate:
     winner = judge.best(map(judge.finished, finalists), 1).estimate if len(finalists) > 1 else single.estimate
     if is_rich and not spec.is_late:
         rich = initialise(autoregressive(spec, judge.rows, single.estimate.search), judge.rows)
+        is_refitted = spec.components == 1 and validation is None and not is_ample
+        trials = map(judge.drafted if is_refitted else judge.finished, [winner, rich])
         # The best fit is for drawing rows, and weak links that a score cannot resolve still shape regressions on them.
-        best = judge.best(map(judge.finished, [winner, rich]), -2 if spec.components == "auto" else 1).estimate
+        best = judge.best(trials, -2 if spec.components == "auto" else 1).estimate
         if best.spec.structure == rich.spec.structure:  # few rows are all needed for the closed-form start
             return best if is_ample or validation is not None or spec.is_late else initialise(rich.spec, rows.resident)
         winner = best
