@@ -30,7 +30,7 @@ from .gibbs import Gibbs
 from .groups import Groups, Network, Values
 from .proposal import BLOCKS, Draws, Proposal
 
-_FIRST_DRAWS, _SEARCHES = 32, 4
+_FIRST_DRAWS, _SEARCHES = 32, 5
 _FRUITLESS_DRAWS = 4096
 """If none of so many is possible, the evidence is taken to have probability zero."""
 _REPEATS, _SWEEPS = 0.01, 8
@@ -119,14 +119,15 @@ class ImportanceEngine(Engine):
         proposal = Proposal(groups, widest, _hints(self.model, groups.evidence) if self.network.is_hidden else None)
         most = ((1 << 27) // groups.costs).clamp(max=self.tolerance.max_draws).log2().floor().exp2().long()
         counts, age, most = torch.full_like(most, first), 0, most.clamp(min=first)
-        searches = _SEARCHES // 2 if self.tolerance.error == math.inf else _SEARCHES
+        patience = 2 if self.tolerance.error == math.inf else 4  # rounds in which uneven weights count as lost
         while (is_open := counts > 0).any():
             count = int(counts[is_open].min())
             for batch in groups.batches(counts == count, count):
                 draws = proposal.draw(batch, *((count, max(BLOCKS, count // 8)) if age else (0, count)))
                 (errors, wants_more), target, limit = assess(draws), targets[batch.ids], most[batch.ids]
                 errors = errors.double().nan_to_num(1) * draws.is_possible
-                is_lost = (draws.effective < count / 4) & draws.is_possible & (count <= 2 * first and age < searches)
+                enough = count / 4 if count <= 2 * first and age < patience else 2
+                is_lost = (draws.effective < enough) & draws.is_possible & (age < _SEARCHES)
                 # Errors fall at least with the root of the draws, so a hopeless group is known early.
                 is_hopeless = (errors.square() * count > 16 * target.square() * limit) & (
                     64 * count > limit.clamp(min=1 << 16)
@@ -141,7 +142,7 @@ class ImportanceEngine(Engine):
                     yield draws.select(~goes_on), errors[~goes_on]
                 if goes_on.any():
                     proposal.refit(draws)
-                if (is_lost := is_lost & (proposal.sizes[batch.ids] > 0) & (age < searches - 1)).any():
+                if (is_lost := is_lost & (proposal.sizes[batch.ids] > 0) & (age < _SEARCHES - 1)).any():
                     proposal.linearise(draws.select(is_lost))
             age += 1
 

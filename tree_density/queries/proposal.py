@@ -24,6 +24,8 @@ from .groups import Cells, Groups, Values, log_prob, ranks
 
 BLOCKS = 8
 """Each source's points fall into so many runs, whose scatter gives the error."""
+_NEAREST = 6
+"""For each effective draw, how many a linearisation uses, beyond two for each slope."""
 _EXPLORED = 0.75
 """The share of a defensive choice that ignores its factor, so that a rare level which the evidence needs is found."""
 
@@ -244,10 +246,14 @@ class Proposal:
 
         assert draws.noise is not None
         noise = self._padded(groups, draws.noise[:, :count]).double()
-        centre, level, identity = noise.mean(2, True), residuals.mean(2, True), torch.eye(noise.shape[1]).to(noise)
-        noise, residuals = noise - centre, residuals - level
+        # A residual levels off far from its zero, so where one draw has all the weight, only the nearest few count.
+        sizes, identity = self.sizes[groups.ids, None, None], torch.eye(noise.shape[1]).to(noise)
+        used = (_NEAREST * draws.effective[:, None, None] + 2 * sizes).floor().clamp(max=count)
+        is_used = (residuals.square().sum(1, True) + noise.square().sum(1, True)).argsort(2).argsort(2) < used
+        centre, level = ((each * is_used).sum(2, True) / used for each in (noise, residuals))
+        noise, residuals = (noise - centre) * is_used, (residuals - level) * is_used
         slopes = torch.linalg.solve_ex(noise @ noise.mT + 1e-20 * identity, noise @ residuals.mT)[0].mT
-        spare = (count - 1 - self.sizes[groups.ids, None, None]).clamp(min=1)
+        spare = (used - 1 - sizes).clamp(min=1)
         weighted = slopes / (1 + (residuals - slopes @ noise).square().sum(2, keepdim=True) / spare)
         covariance = torch.linalg.inv_ex(identity + weighted.mT @ slopes)[0]
         root, failures = torch.linalg.cholesky_ex(covariance)
