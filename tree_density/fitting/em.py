@@ -25,6 +25,7 @@ _TRAINED_PROGRESS = 0.01  # nats a held-out row, for each variable that has miss
 _NEGLIGIBLE_SHARE = 0.035  # of a column's cells: rough draws of so few cannot move the fit
 _CREEPING_ROWS, _PASSES = 1 << 16, 5  # for a streamed mixture: first on so many rows, and then at most so often on all
 _DRAFT_CELLS, _FEWEST_DRAFT_ROWS, _FEWEST_SHOWN = 1 << 18, 2000, 20
+_DRAFT_DRAWS = 1 << 17  # missing cells, over all the rounds on a sample
 _COPIES, _COPIED_CELLS = 4, 1 << 24
 
 
@@ -78,7 +79,8 @@ def converge(estimate: Estimate, rows: Rows, held_out: Rows | None) -> Estimate:
         elif rounds > 1:
             rounds -= 1  # the available cases have made the first
             if sample is not rows:
-                estimate, rounds = em(estimate, draft, sample, held_out, rounds - 1), 1
+                affordable = max(1, _DRAFT_DRAWS // (1 + int(sample.values.isnan().sum())))
+                estimate, rounds = em(estimate, draft, sample, held_out, min(rounds - 1, affordable)), 1
     elif has_closed_form(estimate.fitted):
         rounds = _MIXTURE_ROUNDS if is_exact(estimate.fitted, rows) else _TRAINED_ROUNDS
         if rounds == _MIXTURE_ROUNDS and Supply(rows).unseen:  # a little of the sample does the long creep
