@@ -4,6 +4,7 @@ import math
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pandas as pd
 import pyro
@@ -15,6 +16,7 @@ from torch.testing import assert_close
 import tree_density as td
 from tests.device import simulation
 from tests.helpers import chain, code_chain, gaussian_chain, mixed_rows, with_gaps
+from tree_density.mcmc import hmc
 
 
 def steps(count):
@@ -126,6 +128,24 @@ def guide(device):
     auto = td.AutoTree(model, setup_rounds=2)
     assert pyro.infer.SVI(model, auto, pyro.optim.Adam({"lr": 0.01}), pyro.infer.Trace_ELBO()).step() < 100
     assert auto.median()["z"].device == device
+
+
+def posterior(device):
+    def model(y, one):
+        z = pyro.sample("z", dist.Normal(0 * y, one).to_event(1))
+        pyro.sample("y", dist.Normal(z, one).to_event(1), obs=y)
+
+    leapfrog, waits = hmc.leapfrog, []
+
+    def counted(*args):
+        before, result = simulation.counts["waits"], leapfrog(*args)
+        waits.append(simulation.counts["waits"] - before)
+        return result
+
+    with mock.patch.object(hmc, "leapfrog", counted):
+        result = td.infer(model, (torch.tensor([2.0, -4.0]), torch.ones(())), seed=0, device=device)
+    assert result.converged and waits and not any(waits), "a trajectory waits for the device"
+    assert_close(result.summary()["z"]["mean"], torch.tensor([1.0, -2.0]).to(device), atol=0.05, rtol=0)
 
 
 def budgets(device):

@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -117,6 +118,24 @@ def test_enumerated_sites_are_summed_out_and_then_drawn():
     assert torch.allclose(draws["is_shifted"].mean(0), weights @ (shifted / (shifted + plain)), atol=0.04)
 
 
+def test_the_states_of_a_markov_chain_are_drawn_jointly():
+    y, moves = torch.tensor([0.2, 1.5, 0.9]), torch.tensor([[0.9, 0.1], [0.2, 0.8]])
+
+    @config_enumerate
+    def model():
+        pyro.sample("apart", dist.Normal(0.0, 1.0))
+        state = 0
+        for t in pyro.markov(range(3)):
+            state = pyro.sample(f"state {t}", dist.Categorical(moves[state]))
+            pyro.sample(f"y {t}", dist.Normal(2.0 * state, 1.0), obs=y[t])
+
+    a, b, c = paths = torch.cartesian_prod(*[torch.arange(2)] * 3).T
+    expected = moves[0, a] * moves[a, b] * moves[b, c] * (-((y - 2 * paths.T) ** 2).sum(1) / 2).exp()
+    draws = td.infer(model, seed=0).get_samples()
+    counts = (4 * draws["state 0"] + 2 * draws["state 1"] + draws["state 2"]).bincount(minlength=8)
+    assert torch.allclose(counts / counts.sum(), expected / expected.sum(), atol=0.025)
+
+
 def test_a_centred_hierarchy_reaches_the_neck_of_its_funnel():
     y, noise = torch.tensor([28.0, 8, -3, 7, -1, 1, 18, 12]), torch.tensor([15.0, 10, 16, 11, 9, 11, 10, 18])
 
@@ -175,6 +194,15 @@ def test_separate_modes_fail_the_verdict():
     failed(model, "chains disagree.*'root'")
 
 
+def test_a_far_mode_that_the_prior_reaches_fails_the_verdict():
+    def model():
+        pyro.sample(
+            "y", dist.Normal((pyro.sample("x", dist.Normal(0.0, 30.0)) - 15).abs(), 1.0), obs=torch.tensor(15.0)
+        )
+
+    failed(model, "chains disagree.*'x'")
+
+
 def test_chains_that_drift_without_bound_fail_the_verdict():
     def model():
         pyro.sample("fine", dist.Normal(0.0, 1.0))
@@ -205,6 +233,19 @@ def subsampled():
         pyro.sample("y", dist.Normal(x, 1.0), obs=torch.zeros(3))
 
 
+def with_a_site_in_its_tail():
+    if pyro.sample("x", dist.Normal(0.0, 1.0)) > 1.5:
+        pyro.sample("extra", dist.Normal(0.0, 1.0))
+
+
+def with_numpy_noise(noise=np.random.default_rng(0)):  # noqa: B008
+    pyro.sample("x", dist.Normal(noise.normal(), 1.0))
+
+
+def mixture_prior():
+    pyro.sample("x", dist.MixtureSameFamily(dist.Categorical(torch.ones(2)), dist.Normal(torch.arange(2.0), 1.0)))
+
+
 def outside_the_support():
     pyro.sample("y", dist.Poisson(pyro.sample("rate", dist.Gamma(2.0, 1.0))), obs=torch.tensor(0.5))
 
@@ -217,9 +258,13 @@ def outside_the_support():
         (outside_the_support, "site 'y'"),
         (lambda: pyro.sample("coin", dist.Bernoulli(0.5)), "'coin' is discrete and not enumerated"),
         (lambda: pyro.sample("x", dist.Normal(torch.randn(()), 1.0)), "draws random numbers"),
+        (with_numpy_noise, "draws random numbers"),
+        (with_a_site_in_its_tail, "'extra' is not sampled in every call"),
+        (mixture_prior, "'x' has the support"),
         (lambda: None, "no continuous latent"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:the model cannot be vectorised")
 def test_a_bad_model_is_refused_with_its_cause(model, message):
     with pytest.raises(ValueError, match=message):
         td.infer(model)

@@ -93,7 +93,18 @@ def test_a_tape_replays_without_calling_the_function():
     assert len(calls) == before
 
 
-@pytest.mark.parametrize("branch", [lambda x: x.max() > 9, lambda x: max(x.tolist()) > 9, lambda x: len(x[x > 9])])
+@pytest.mark.parametrize(
+    "branch",
+    [
+        lambda x: x.max() > 9,
+        lambda x: max(x.tolist()) > 9,
+        lambda x: x.cpu().numpy().max() > 9,
+        lambda x: len(x[x > 9]),
+        lambda x: torch.tensor([x[0] > 9]),
+        lambda x: torch.Tensor([x[0] > 9]),
+        lambda x: torch.arange(2)[[(x[0] > 9).long()], ...],
+    ],
+)
 def test_a_function_that_branches_on_its_argument_is_not_frozen(branch):
     def function(x):
         return (x + 1 if branch(x) else -x,)
@@ -126,11 +137,18 @@ def masked(x):
     return values.square().sum()
 
 
+def looked_up(x):
+    table, place = x[:, None] * x.exp(), x.argmax()
+    return table[place, -1] + table[None, ..., place - 3].square().sum() + table[torch.arange(2), place].sum()
+
+
 def hidden_markov(x):
     return dist.DiscreteHMM(x, x.diag(), dist.Normal(x, 1.0)).log_prob(torch.arange(4.0))
 
 
-@pytest.mark.parametrize("log_density", [grouped_rows, filled_in, written_over_a_repeat, masked, hidden_markov])
+@pytest.mark.parametrize(
+    "log_density", [grouped_rows, filled_in, written_over_a_repeat, masked, looked_up, hidden_markov]
+)
 @pyro.validation_enabled(False)
 def test_a_recording_at_one_point_gives_the_values_and_gradients_of_a_batch(log_density):
     one, x = hmc.Density.of(log_density).both, torch.randn(4, 3)

@@ -21,7 +21,7 @@ from .frame import Tensors
 from .gaussian import Gaussian
 from .newton import Objective
 from .potential import Energy, Potential, unblocked
-from .sites import Site, described, flatten, is_enumerated, not_always_sampled, subsampled_plates
+from .sites import Site, bijection, described, flatten, is_enumerated, not_always_sampled, subsampled_plates
 from .stages import Stages
 
 
@@ -38,7 +38,15 @@ class Options(NamedTuple):
 
 def initialised(model: Callable, init_loc_fn: Callable) -> Callable:
     """The model, with its continuous latents at their initial values."""
-    return InitMessenger(lambda site: None if site["fn"].support.is_discrete else init_loc_fn(site))(model)
+
+    def value(site: Any) -> Any:
+        try:
+            return None if site["fn"].support.is_discrete else init_loc_fn(site)
+        except NotImplementedError:
+            bijection(site)  # names the site, if its support is the cause
+            raise
+
+    return InitMessenger(value)(model)
 
 
 def hidden_sites(trace: Any, sites: list[Site]) -> list[Any]:

@@ -34,14 +34,7 @@ class Site(NamedTuple):
                 'infer={"enumerate": "parallel"} and use TraceEnum_ELBO, or hide it with poutine.block '
                 "(see https://pyro.ai/examples/enumeration.html)"
             )
-        try:
-            transform = biject_to(support)
-        except NotImplementedError:
-            raise ValueError(
-                f"the site {name!r} has the support {support}, which no bijection maps to real numbers; "
-                "rewrite it with poutine.reparam (ProjectedNormalReparam, on a sphere), or hide it with poutine.block"
-            ) from None
-        value_shape, event_dim = _whole_shape(site), site["fn"].event_dim
+        transform, value_shape, event_dim = bijection(site), _whole_shape(site), site["fn"].event_dim
         plates = tuple(frame.name for frame in frames)
         is_local = bool(subsampled_plates(site)) or any(plate in subsampled for plate in plates)
         shape = transform.inv(site["value"]).shape
@@ -68,13 +61,24 @@ class Site(NamedTuple):
             )
 
 
+def bijection(site: Any) -> Transform:
+    try:
+        return biject_to(support := site["fn"].support)
+    except NotImplementedError:
+        raise ValueError(
+            f"the site {site['name']!r} has the support {support}, which no bijection maps to real numbers; "
+            "rewrite it with poutine.reparam (ProjectedNormalReparam, on a sphere), as LKJCholesky and scales "
+            "(a covariance), or as a flat prior and a pyro.factor (a mixture); or hide it with poutine.block"
+        ) from None
+
+
 def labels(name: str, shape: Sequence[int]) -> list[str]:
     """A name for each element, such as `h[17]`."""
     return [f"{name}[{','.join(map(str, at))}]" if at else name for at in np.ndindex(*shape)]
 
 
 def not_always_sampled(name: str) -> ValueError:
-    return ValueError(f"the site {name!r} is not sampled in every call of the model, as AutoTree needs")
+    return ValueError(f"the site {name!r} is not sampled in every call of the model, as AutoTree and infer need")
 
 
 def is_enumerated(site: Any) -> bool:

@@ -25,6 +25,7 @@ _ACCEPTANCE_RATES = 0.8, 0.95  # after a divergence, sampling starts again at th
 _FINEST = 4096  # leapfrogs in a refined trajectory
 _ESS_PER_CHAIN = 16  # many chains that never move would otherwise add up to many effective draws
 _PATIENCE = 800  # transitions, before chains that do not improve are given up
+_HOPELESS = 10_000  # transitions that the chains seem to need, for which they are given up sooner
 _USUAL_LEAPFROGS = 16  # with longer trajectories, patience runs out sooner
 _MOST_CELLS = 1 << 27  # of stored draws; beyond that they are thinned
 
@@ -112,15 +113,15 @@ class Chains:
         return record
 
     def _explore(self) -> None:
-        """Seek other modes: half of the chains start at the guide's draws, some wider, and the rest blindly.
+        """Seek other modes: half of the chains start at the guide's draws, some wider, and the rest ignore it.
 
         The superchains then start from the plausible chains that are furthest apart.
         """
         self.bar.set_description("exploring", refresh=False)
-        near, far = self.count // 2, self.count // 8
-        noise, origin = self.state.position.clone(), self.target.start
-        noise[near : near + far] *= 3
-        noise[near + far :] = self.guide.inverse(4 * uniform(noise[near + far :]) - 2)
+        near, eighth, origin = self.count // 2, self.count // 8, self.target.start
+        blind = [4 * uniform(origin) - 2 for _ in range(eighth)] + [self.target.prior_draw() for _ in range(2 * eighth)]
+        drawn, wider, _ = self.state.position.split([near, eighth, len(blind)])
+        noise = torch.cat([drawn, 3 * wider, self.guide.inverse(torch.stack(blind))])
         state = hmc.State.at(self.density, noise)
         for fallback in self.state.position / 4, self.guide.inverse(origin[None]).expand_as(noise).contiguous():
             if not state.is_finite.all():
@@ -150,7 +151,7 @@ class Chains:
             if self.is_late():
                 break
             acceptance = self._advance(most_leapfrogs, brakes).acceptance_rate
-            self.step = hmc.adapted_step(self.step, (acceptance * brakes)[:judges], rate, number)
+            self.step = hmc.adapted_step(self.step, (acceptance * (brakes == 1))[:judges], rate, number)
             brakes = (brakes * torch.where(acceptance < 0.01, 0.25, 4.0)).clamp(max=1)
             path.append(self.state.position)
         positions = torch.stack(path[len(path) // 4 :])
@@ -209,7 +210,8 @@ class Chains:
                 return run._replace(ending="diverged")
             # Four times the work should leave a quarter of the shortfall. Noise alone can leave a small one.
             is_long = done * max(1, self.length / self.step / _USUAL_LEAPFROGS) >= _PATIENCE
-            if is_long and shortfall >= 2 * _PATIENCE / done:
+            is_hopeless = done >= 2 * _LEAST_LENGTH and done * shortfall >= _HOPELESS
+            if is_hopeless or (is_long and shortfall >= 2 * _PATIENCE / done):
                 earlier = float(Mixing.of(stacked[: len(points) // 4]).shortfall(wanted).max())
                 if shortfall >= earlier / 1.5:
                     return run._replace(ending="stuck")

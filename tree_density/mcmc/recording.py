@@ -9,12 +9,16 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..randomness import ThreadMode
-from .rewrites import Rewriter, View
+from .rewrites import Rewriter, View, indexed
 
 Function = Callable[..., tuple[Tensor, ...]]
 aten = torch.ops.aten
 
-_READERS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}  # these run no kernel
+# These read values with no kernel that a mode can see: of a tensor, or of the tensors in a list.
+_READERS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr}
+_READERS |= {Tensor.__bool__, Tensor.__int__, Tensor.__index__, Tensor.__float__}
+_BUILDERS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
+_INDEXERS = {Tensor.__getitem__, Tensor.__setitem__}
 
 
 class Call(NamedTuple):
@@ -116,10 +120,14 @@ class _Reads(TorchFunctionMode):
         self.recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _READERS:
-            with contextlib.suppress(NotImplementedError):  # it has no storage, and `vmap` will refuse the call
-                self.recorder.read.append(self.recorder.viewed(args[0]))
-        return func(*args, **kwargs or {})
+        read = [args[0]] if func in _READERS else []
+        if func in _BUILDERS:
+            read += [value for value in (*args, *(kwargs or {}).values()) if not isinstance(value, Tensor)]
+        elif func in _INDEXERS:
+            mapped(read.append, args[1], list)
+        with contextlib.suppress(NotImplementedError):  # it has no storage, and `vmap` will refuse the call
+            self.recorder.read += _views(self.recorder.viewed(read))
+        return (indexed if func is Tensor.__getitem__ else func)(*args, **kwargs or {})
 
 
 def _recorded(function: Function, example: Sequence[Tensor], rewriter: Rewriter) -> Recording:

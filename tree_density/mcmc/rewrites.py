@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from types import EllipsisType, NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -128,6 +129,21 @@ def _lone_index(tensor: Tensor, indices: Sequence[Tensor | None]) -> tuple[int, 
     return given[0][0], given[0][1].to(tensor.device) % tensor.shape[given[0][0]]
 
 
+def indexed(tensor: Tensor, index: Any) -> Tensor:
+    """`tensor[index]`. torch itself would read an index of no dimensions, such as a hidden state, into Python."""
+    entries = list(index) if isinstance(index, tuple) else [index]
+    is_place = [isinstance(entry, Tensor) and entry.dtype == torch.long for entry in entries]
+    others = {type(entry) for entry, found in zip(entries, is_place, strict=True) if not found}
+    if not others <= {int, slice, NoneType, EllipsisType}:  # a mask takes any number of axes
+        return tensor[index]
+    for at, entry in enumerate(entries):
+        if is_place[at] and not entry.dim():
+            before, after = (sum(each is not None for each in part) for part in (entries[:at], entries[at:]))
+            dim = -after if any(each is ... for each in entries[:at]) else before
+            tensor, entries[at] = tensor.index_select(dim, entry[None].to(tensor.device) % tensor.shape[dim]), 0
+    return tensor[tuple(entries)]
+
+
 def _index_select(tensor: Tensor, dim: int, places: Tensor) -> Tensor:
     """Along the last axis, `gather` is five times as fast."""
     if tensor.dim() < 2 or dim % tensor.dim() != tensor.dim() - 1:
@@ -165,6 +181,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     aten.index_select.default: _index_select,
     aten.index_put.default: _index_put(False),
     aten.index_put_.default: _index_put(True),
+    aten.log_sigmoid_backward.default: lambda outer, x, _: outer * (-x).sigmoid(),  # torch's own warns under vmap
     aten.linalg_cholesky_ex.default: _cholesky,
     aten._linalg_check_errors.default: lambda *args, **kwargs: None,
 }

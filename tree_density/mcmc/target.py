@@ -8,13 +8,13 @@ import pyro
 import torch
 from pyro import poutine
 from pyro.infer import infer_discrete
-from pyro.infer.autoguide import init_to_feasible
+from pyro.infer.autoguide import init_to_feasible, init_to_uniform
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from ..guide.potential import Potential
-from ..guide.setup import initialised
-from ..guide.sites import Site, flatten, is_enumerated, subsampled_plates
+from ..guide.setup import hidden_sites, initialised
+from ..guide.sites import Site, flatten, is_enumerated, not_always_sampled, subsampled_plates
 from ..randomness import foreign_draws, normal, uniform
 from ..tensors import per_chunk, spans
 from .hmc import Density
@@ -46,7 +46,9 @@ class Target:
             raise ValueError("the model has no continuous latent site to infer")
         self.potential = Potential(model, self.sites, prototype)
         self.start = self._finite_start(flatten(self.sites, self.potential.values))
-        if self.potential.is_random:
+        nearby = self.start + 0.1 * normal(self.start)  # torch cannot see numpy's draws, but their effect shows
+        first, second = self._alone(nearby), self._alone(nearby)
+        if self.potential.is_random or not first.isclose(second, rtol=1e-5, atol=1e-3, equal_nan=True):
             raise ValueError(
                 "the model draws random numbers that are not latent sites, as minibatches, dropout or "
                 "sequential enumeration do, so it has no fixed log-density"
@@ -61,13 +63,16 @@ class Target:
 
     def _batched_replay(self) -> Function | None:
         """What `vmap` refuses can still be batched kernel by kernel, unless it reads its latents' values."""
-        one, points = Density.of(self._in_turn).both, self.start + normal(self.start, 4, len(self.start))
+        one, points = (
+            Density.of(lambda z: -self.potential(z, 0)).both,
+            self.start + normal(self.start, 4, len(self.start)),
+        )
         try:
             replay = vectorised(Recording.of(one, [self.start[None]]))
             found = [result[:, 0] for result in replay(points[:, None])]
         except Exception:
             return None
-        return replay if all(map(agrees, found, one(points))) else None
+        return replay if all(map(agrees, found, Density.of(self._in_turn).both(points))) else None
 
     def _finite_start(self, origin: Tensor) -> Tensor:
         points = torch.cat([origin[None], origin + 4 * uniform(origin, _TRIES, len(origin)) - 2])
@@ -94,11 +99,34 @@ class Target:
         return torch.stack([self._alone(point) for point in points])
 
     def _alone(self, point: Tensor) -> Tensor:
-        """Python's arithmetic and numpy's raise errors on a diverging trajectory, where torch's gives NaN."""
+        """Here the model may branch on its latents, so each call must be seen to have the same sites."""
         try:
-            return -self.potential(point[None], 0)[0]
-        except (ArithmeticError, ValueError):
+            with poutine.trace() as tracer:
+                value = -self.potential(point[None], 0)[0]
+        except (ArithmeticError, ValueError):  # Python and numpy raise on a diverging trajectory, where torch gives NaN
             return point.new_full((), -math.inf, dtype=torch.float64)
+        if value.isfinite():
+            for node in hidden_sites(tracer.trace, self.sites):
+                raise not_always_sampled(node["name"])
+            for site in self.sites:
+                site.check(tracer.trace.nodes.get(site.name))
+        return value
+
+    def prior_draw(self) -> Tensor:
+        """Unconstrained. Where the model fails at it, the start stands in."""
+
+        def drawn(site: Any) -> Any:
+            try:
+                return site["fn"].sample()
+            except NotImplementedError:  # an improper prior
+                return init_to_uniform(site)
+
+        try:
+            with foreign_draws(), pyro.validation_enabled(False):
+                nodes: Any = poutine.trace(initialised(self.model, drawn)).get_trace().nodes
+            return flatten(self.sites, {site.name: nodes[site.name]["value"] for site in self.sites})
+        except (ArithmeticError, LookupError, RuntimeError, ValueError):
+            return self.start
 
     def split(self, points: Tensor) -> list[tuple[Site, Tensor]]:
         """Each site's columns."""
