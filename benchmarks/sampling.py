@@ -7,18 +7,20 @@ Effective draws are ArviZ's bulk estimate for the worst latent.
 import argparse
 import contextlib
 import itertools
+import multiprocessing
 import os
-import subprocess
-import sys
 import time
 import warnings
 from pathlib import Path
 from typing import NamedTuple
 
+import arviz
 import numpy as np
 import pyro
 import torch
 from pyro.infer import MCMC, NUTS
+
+from tree_density import infer
 
 from .common import header, row
 from .posteriors import posteriordb
@@ -55,8 +57,6 @@ def size(model):
 
 
 def ours(name, folder, model, seed, cap):
-    from tree_density import infer
-
     clock = Clock()
     result = infer(model, seed=seed, max_seconds=cap)
     seconds = clock.read()
@@ -144,8 +144,6 @@ def columns(sites):
 
 def largest_error(draws, path):
     """Of any mean or standard deviation against the reference draws, in standard errors of the difference."""
-    import arviz
-
     reference = {site: value.reshape(10, 200, -1).astype(float) for site, value in np.load(path).items()}
     shared = [site for site in reference if site in draws]
     errors = []
@@ -161,8 +159,6 @@ def report(name, folder, model, sampler, seed, cap):
     run = SAMPLERS[sampler](name, folder, model, seed, cap)
     if not run.latents:
         return row(name, sampler, seed, *run.seconds, *[""] * 5, run.verdict)
-    import arviz
-
     least = min(float(arviz.ess(x, method="bulk")) for x in columns(run.latents.values()))
     reference = folder / "reference_draws.npz"
     error = largest_error(run.latents | run.others, reference) if reference.exists() else ""
@@ -179,24 +175,21 @@ def main():
     parser.add_argument("--only", nargs="+", help="names of posteriors")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--cap", type=float, default=600, help="seconds for one run")
-    parser.add_argument("--here", action="store_true", help="run in this process")
     options = parser.parse_args()
     if unknown := set(options.samplers) - set(SAMPLERS):
         parser.error(f"unknown sampler {', '.join(unknown)}")
     torch.set_default_dtype(torch.float64)
     root = options.data / "posteriordb"
     chosen = [entry for entry in posteriordb(root) if not options.only or entry[0] in options.only]
-    one_thread = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "NPROC": "1"}
-    one_thread["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
-    if not options.here:
-        figures = "CPU s", "wall s", "draws", "least ESS", "a second", "per 1,000 gradients", "largest error", "verdict"
-        header("posterior", "sampler", "seed", *figures)
+    torch.set_num_threads(1)
+    os.environ |= {"NPROC": "1", "XLA_FLAGS": "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"}
+    figures = "CPU s", "wall s", "draws", "least ESS", "a second", "per 1,000 gradients", "largest error", "verdict"
+    header("posterior", "sampler", "seed", *figures)
     for seed, (name, folder, model), sampler in itertools.product(options.seeds, chosen, options.samplers or SAMPLERS):
-        if options.here:
-            report(name, root / folder, model, sampler, seed, options.cap)
-        else:
-            job = [sampler, "--here", "--data", options.data, "--only", name, "--seeds", seed, "--cap", options.cap]
-            subprocess.run([sys.executable, "-m", __spec__.name, *map(str, job)], env=os.environ | one_thread)
+        job = name, root / folder, model, sampler, seed, options.cap
+        process = multiprocessing.get_context("fork").Process(target=report, args=job)  # so that no cache is warm
+        process.start()
+        process.join()
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from torch.utils import backend_registration
 @pytest.mark.skipif(
     not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"), reason="needs a newer torch"
 )
-@pytest.mark.parametrize("jobs", ["fits tf32 memory budgets", "queries guide"])
+@pytest.mark.parametrize("jobs", ["fits tf32 memory budgets", "posterior queries guide"])
 def test_on_a_simulated_device(jobs, device):
     if device.type != "cpu":
         pytest.skip("there is a real one")

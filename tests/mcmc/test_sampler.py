@@ -54,6 +54,15 @@ def test_transitions_keep_exact_draws_exact(refinements):
     assert (has_moved > 0.9 and diverged < 2000) if refinements else (has_moved < 0.5 and diverged > 4000)
 
 
+def test_a_jump_in_the_density_does_not_shrink_the_step_for_ever():
+    density = hmc.Density.of(lambda x: 3 * (x[:, 0] > 0.5) - x[:, 0] ** 2 / 2)
+    state, step = hmc.State.at(density, torch.randn(64, 1)), 1.0
+    for number in range(100):
+        state, record = hmc.transition(density, state, *hmc.jittered(step, 1.5, state.position))
+        step = hmc.adapted_step(step, record.energy_error, 0.95, number)
+    assert step > 0.03
+
+
 def test_trajectories_last_a_quarter_period_of_the_widest_direction():
     draws = torch.randn(100, 16, 50) + 3 * torch.randn(100, 16, 1) / 50**0.5
     assert hmc.trajectory_length(draws - draws.mean((0, 1))) == pytest.approx(math.pi / 2 * 10**0.5, rel=0.1)

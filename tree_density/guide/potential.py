@@ -58,15 +58,18 @@ class Potential:
     def __call__(self, points: Tensor, seed: int) -> Tensor:
         """Equal seeds give equal subsamples, and each pair of points has its own."""
         if self.is_vectorised and not self.is_random and len(points) > 1:
-            at_once = torch.vmap(functools.partial(self._at, seed=seed))
             try:
-                with warnings.catch_warnings(action="ignore"):  # of operations that vmap must loop over
-                    return torch.cat([at_once(chunk) for chunk in points.split(per_chunk(self.cells, points.device))])
+                return self.at_once(points, seed)
             except torch.linalg.LinAlgError:
                 pass
             except Exception as error:  # a model may branch on its latents, or leave torch; a fault recurs below
                 self.is_vectorised, self.obstacle = False, str(error)
         return torch.stack([self._or_infinite(point, seed + i // 2) for i, point in enumerate(points.unbind())])
+
+    def at_once(self, points: Tensor, seed: int) -> Tensor:
+        batched = torch.vmap(functools.partial(self._at, seed=seed))
+        with warnings.catch_warnings(action="ignore"):  # of operations that vmap must loop over
+            return torch.cat([batched(chunk) for chunk in points.split(per_chunk(self.cells, points.device))])
 
     def trace(self, z: Tensor) -> tuple[Any, Tensor]:
         """The model's trace at one point, and the log-Jacobian of its values."""

@@ -25,7 +25,7 @@ _ACCEPTANCE_RATES = 0.8, 0.95  # after a divergence, sampling starts again at th
 _FINEST = 4096  # leapfrogs in a refined trajectory
 _ESS_PER_CHAIN = 16  # many chains that never move would otherwise add up to many effective draws
 _PATIENCE = 800  # transitions, before chains that do not improve are given up
-_HOPELESS = 10_000  # transitions that the chains seem to need, for which they are given up sooner
+_HOPELESS = 4000  # transitions that the chains seem to need, for which they are given up sooner
 _USUAL_LEAPFROGS = 16  # with longer trajectories, patience runs out sooner
 _MOST_CELLS = 1 << 27  # of stored draws; beyond that they are thinned
 
@@ -150,9 +150,10 @@ class Chains:
         for number in range(transitions):
             if self.is_late():
                 break
-            acceptance = self._advance(most_leapfrogs, brakes).acceptance_rate
-            self.step = hmc.adapted_step(self.step, (acceptance * (brakes == 1))[:judges], rate, number)
-            brakes = (brakes * torch.where(acceptance < 0.01, 0.25, 4.0)).clamp(max=1)
+            record = self._advance(most_leapfrogs, brakes)
+            errors = record.energy_error.where(brakes == 1, math.inf)
+            self.step = hmc.adapted_step(self.step, errors[:judges], rate, number)
+            brakes = (brakes * torch.where(record.acceptance_rate < 0.01, 0.25, 4.0)).clamp(max=1)
             path.append(self.state.position)
         positions = torch.stack(path[len(path) // 4 :])
         grouped = positions.unflatten(1, (SUPERCHAINS, -1))  # no trajectory could span the gap between two modes
@@ -201,7 +202,9 @@ class Chains:
             stacked, statistics = torch.stack(points), hmc.Transition(*map(torch.stack, zip(*records, strict=True)))
             run = Run(stacked, statistics, Mixing.of(stacked), wanted)
             shortfall, done = float(run.mixing.shortfall(wanted).max()), stride * len(points)
-            self.bar.set_postfix_str(f"ESS {run.mixing.ess.min():.0f}, R-hat {run.mixing.r_hat.max():.3f}")
+            self.bar.set_postfix_str(
+                f"ESS {float(run.mixing.ess.min()):.0f}, R-hat {float(run.mixing.r_hat.max()):.3f}"
+            )
             if shortfall < 1 and len(points) >= length:
                 return run
             if self.is_late():

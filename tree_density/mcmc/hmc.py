@@ -58,6 +58,7 @@ class Transition(NamedTuple):
     acceptance_rate: Tensor
     diverging: Tensor
     energy: Tensor
+    energy_error: Tensor
     n_steps: Tensor
     step_size: Tensor
 
@@ -103,7 +104,7 @@ def transition(
     is_taken = uniform(acceptance) < acceptance
     energy = energy + error.where(is_taken, 0)
     return proposal.where(is_taken, state), Transition(
-        acceptance, error > _DIVERGENCE, energy, count * splits, steps / splits
+        acceptance, error > _DIVERGENCE, energy, error, count * splits, steps / splits
     )
 
 
@@ -118,12 +119,14 @@ def jittered(step: float, length: float, like: Tensor) -> tuple[Tensor, int]:
     return step * (0.8 + 0.4 * uniform(like, len(like))), max(1, leapfrogs)
 
 
-def adapted_step(step: float, acceptance: Tensor, target: float, number: int) -> float:
-    """Robbins and Monro's update after transition `number`. With many chains, one transition tells much."""
-    rejection, is_stable = 1 - acceptance, acceptance > math.exp(-_UNSTABLE)
+def adapted_step(step: float, errors: Tensor, target: float, number: int) -> float:
+    """Robbins and Monro's update from the energy errors of transition `number`, which with many chains tell much."""
+    rejection, is_stable = -(-errors.clamp(min=0)).expm1(), errors < _UNSTABLE
     typical, unstable = float(rejection[is_stable].mean().nan_to_num(1)), 1 - float(is_stable.double().mean())
     # Refining an unstable trajectory keeps all the chains waiting. But at a hard edge, no step is short enough.
     excess = typical + _INSTABILITY_COST * unstable * (typical > (1 - target) / 10) - (1 - target)
+    if errors.abs().kthvalue(1 + len(errors) // 4).values < (1 - target) / 40:
+        excess = -abs(excess)  # the steps are all but exact, so any rejections are from jumps in the density
     return step * math.exp(max(-1, -excess / math.sqrt((1 - target) * (1 + number))))
 
 

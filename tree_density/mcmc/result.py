@@ -132,7 +132,7 @@ def _problems(target: Target, run: Run) -> list[str]:
         found = []
         for (site, bad), (_, values) in zip(target.split(badness), target.split(figure), strict=True):
             if len(bad) and bad[place := int(bad.argmax())] >= limit:
-                found.append((float(bad[place]), f"{site.labels[place]!r} ({form.format(values[place])})"))
+                found.append((float(bad[place]), f"{site.labels[place]!r} ({form.format(float(values[place]))})"))
         names = [text for _, text in sorted(found, reverse=True)]
         return ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED} more sites" * (len(names) > _NAMED)
 

@@ -1,5 +1,6 @@
 """A Pyro model as the sampler's target: its checks, its log-density, and its sites at given draws."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -87,9 +88,10 @@ class Target:
         raise ValueError(f"the log-density is not finite at any of {len(points)} starts: it is {', '.join(faults)}")
 
     def log_density(self, points: Tensor) -> Tensor:
-        if self.potential.is_vectorised:
-            return -self.potential(points, 0)
         if self._replay is None:
+            with contextlib.suppress(torch.linalg.LinAlgError):  # one point's fault must not stop the others
+                if self.is_batched:
+                    return -self.potential.at_once(points, 0)
             return self._in_turn(points)
         with torch.no_grad():
             values, gradients = self._replay(points.detach()[:, None])
