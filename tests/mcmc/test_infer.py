@@ -242,8 +242,8 @@ def with_numpy_noise(noise=np.random.default_rng(0)):  # noqa: B008
     pyro.sample("x", dist.Normal(noise.normal(), 1.0))
 
 
-def mixture_prior():
-    pyro.sample("x", dist.MixtureSameFamily(dist.Categorical(torch.ones(2)), dist.Normal(torch.arange(2.0), 1.0)))
+class OddSupport(dist.Normal):
+    support = dist.constraints.Constraint()
 
 
 def outside_the_support():
@@ -260,7 +260,7 @@ def outside_the_support():
         (lambda: pyro.sample("x", dist.Normal(torch.randn(()), 1.0)), "draws random numbers"),
         (with_numpy_noise, "draws random numbers"),
         (with_a_site_in_its_tail, "'extra' is not sampled in every call"),
-        (mixture_prior, "'x' has the support"),
+        (lambda: pyro.sample("x", OddSupport(0.0, 1.0)), "'x' has the support"),
         (lambda: None, "no continuous latent"),
     ],
 )

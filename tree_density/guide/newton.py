@@ -4,6 +4,7 @@ For the potential U, the optimum has :math:`E_q[\nabla U] = 0` and the precision
 the mode, that point is well defined in a funnel.
 """
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -39,7 +40,15 @@ class Objective:
         """`cells` is a rough cost of one point, and `tick` is called for each gradient."""
         self.energy, self.cells, self.seed, self.tick = energy, cells, _new_seed(), tick
         self.is_late = is_late
-        noise = normal(like, len(like), min(16, max(4, 50_000 // cells)) if is_vectorised else 4)
+        self._draw(normal(like, len(like), min(16, max(4, 50_000 // cells)) if is_vectorised else 4))
+
+    def afresh(self) -> "Objective":
+        """On new draws, and more of them."""
+        other = copy.copy(self)
+        other._draw(normal(self.noise, len(self.noise), self.noise.shape[1] ** 2))
+        return other
+
+    def _draw(self, noise: Tensor) -> None:
         self.noise = noise / noise.square().mean(1, keepdim=True).sqrt()
         self.known: WeakKeyDictionary[Gaussian, Tensor] = WeakKeyDictionary()
 

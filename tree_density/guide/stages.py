@@ -52,7 +52,9 @@ class Stages:
         if not is_settled and late:  # falling rates average out the noise
             q = self._leaps(q, late)
             q = self._best(q, newton(objective, q, [1 / (2 + number) for number in range(late)]).q)
-        return self._best(plain, q)
+        if 0 < objective(q) - objective(plain) < _NEAR_MISS:  # the draws that chose q flatter it
+            objective = objective.afresh()
+        return max(plain, q, key=objective)
 
     def _best(self, *candidates: Gaussian) -> Gaussian:
         return max(candidates, key=self.objective)

@@ -64,10 +64,8 @@ class Target:
 
     def _batched_replay(self) -> Function | None:
         """What `vmap` refuses can still be batched kernel by kernel, unless it reads its latents' values."""
-        one, points = (
-            Density.of(lambda z: -self.potential(z, 0)).both,
-            self.start + normal(self.start, 4, len(self.start)),
-        )
+        one = Density.of(lambda z: -self.potential(z, 0)).both
+        points = self.start + normal(self.start, 4, len(self.start))
         try:
             replay = vectorised(Recording.of(one, [self.start[None]]))
             found = [result[:, 0] for result in replay(points[:, None])]
