@@ -66,9 +66,19 @@ class Rows:
         return len(self.values)
 
     def __getitem__(self, chosen: slice | Tensor) -> "Rows":
+        if isinstance(chosen, Tensor):
+            chosen = (chosen.nonzero()[:, 0] if chosen.dtype == torch.bool else chosen).to(self.device)
+
+        def taken(tensor: Tensor) -> Tensor:  # `index_select` copies whole rows, and indexing a cell at a time
+            return (
+                tensor.index_select(0, chosen)
+                if isinstance(chosen, Tensor) and tensor.is_contiguous()
+                else tensor[chosen]
+            )
+
         extras = self.weights, self.context, self.imputed, self.labels
-        weights, context, imputed, labels = (None if tensor is None else tensor[chosen] for tensor in extras)
-        return Rows(self.values[chosen], self.schema, self.dtype, weights, context, imputed, labels)
+        weights, context, imputed, labels = (None if tensor is None else taken(tensor) for tensor in extras)
+        return Rows(taken(self.values), self.schema, self.dtype, weights, context, imputed, labels)
 
     @property
     def device(self) -> torch.device:

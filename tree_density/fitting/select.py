@@ -141,6 +141,13 @@ def select(spec: Spec, rows: Rows, validation: Rows | None) -> Estimate:
             network = replace(network, constraints=against_selection_bias(rows, is_thrifty=True))
         return initialise(network, draft_rows(rows, spec), tries=1 if is_large else min(2, drawn_rounds(rows) - 1))
 
+    if chooses_parents and spec.components == 1 and rows.values.numel() > _VAST_CELLS:
+        # Each candidate is a search. A link that so many rows cannot show is worth next to nothing.
+        judge = Judge(rows.sample(max(_AMPLE_ROWS, _VAST_CELLS // len(rows.schema))), validation, spec)
+        found = judge.best(judge.networks(single_spec), -2 if is_flexible else 1).estimate.fitted.structure
+        limit = rows.processes.first(max(single_spec.max_parents, chosen_part(found, rows.schema).max_parents))
+        return select(replace(spec, max_parents=limit), rows, validation)
+
     judge = Judge(rows, validation, spec)
     is_ample = is_rich and judge.rows.count > _AMPLE_ROWS
     if is_ample and spec.components == "auto" and judge.rows.values.numel() > _SMALL_CELLS:

@@ -22,6 +22,7 @@ from .units import Units, decimals, on_grid
 
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _STEPS_IN_FLOAT32 = 1 << 20  # farther from 0, its rounding is a fair part of a step
+_SHORT_RANGE = 128  # so that a difference fits any integer type
 
 
 @dataclass
@@ -142,7 +143,7 @@ class Category(Column):
 
     def encode(self, array: pa.Array) -> np.ndarray:
         """Codes, with NaN for a missing cell and -1 for a level that is not known."""
-        values, places = distinct(array)
+        values, places = _short_range(array) or distinct(array)
         known: dict[Any, int] = {str(level): code for code, level in enumerate(self.levels)}
         known |= {level: code for code, level in enumerate(self.levels)}
         if pa.types.is_floating(self.template.type) and pa.types.is_floating(values.type):
@@ -152,11 +153,21 @@ class Category(Column):
             known.get(value, known.get(str(value), other)) if value == value and value is not None else math.nan
             for value in values.to_pylist()
         ]
-        return np.array([*codes, math.nan], dtype=np.float32)[places]
+        is_same = codes == list(range(len(codes))) and not array.null_count
+        return places.astype(np.float32) if is_same else np.array([*codes, math.nan], dtype=np.float32)[places]
 
     def decode(self, values: np.ndarray) -> pa.Array:
         # The core gives a constant a second level, which must never show.
         return self.template.take(values.astype(np.int32).clip(max=len(self.template) - 1))
+
+
+def _short_range(array: pa.Array) -> tuple[pa.Array, np.ndarray] | None:
+    """As `distinct`, for integers that lie close together. It hashes nothing, and may list values that do not occur."""
+    if not (pa.types.is_integer(array.type) and len(array) > _SHORT_RANGE) or array.null_count:
+        return None
+    cells = array.to_numpy()
+    low, high = cells.min(), int(cells.max())
+    return (pa.array(range(low, high + 1), array.type), cells - low) if high - int(low) < _SHORT_RANGE else None
 
 
 @dataclass
