@@ -1,6 +1,5 @@
 """Default fits of real tables: the probabilities of ranges and sets, and the odd cell of a row."""
 
-import time
 import warnings
 
 import numpy as np
@@ -8,10 +7,11 @@ import numpy as np
 import tree_density as td
 
 from .common import QUIET, arguments, header, row
-from .real_tables import as_codes, capped, forest, inputs, is_category, roughly_filled, whole_tables
+from .real_tables import as_codes, capped, cpu_timed, forest, inputs, is_category, roughly_filled, whole_tables
 
-EVENTS, LEAST_ROWS, MOST_COLUMNS = 1000, 200, 5
-ODD_ROWS = 400
+EVENTS, LEAST_ROWS, MOST_COLUMNS = 500, 200, 5
+TOLERANCE = 0.05  # the default takes several times as long
+ODD_ROWS = 200
 warnings.simplefilter("ignore")
 
 
@@ -51,11 +51,12 @@ def ranges(options):
         while len(events) < EVENTS:
             if count(test, event := random_event(test, random)) >= LEAST_ROWS:
                 events.append(event)
-        table, began = td.fit_table(train, training=QUIET, device=options.device), time.process_time()
-        ours, seconds = np.array([*map(table.probability, events)]), (time.process_time() - began) / EVENTS
+        table = td.fit_table(train, training=QUIET, device=options.device)
+        table.tolerance = TOLERANCE
+        ours, seconds = cpu_timed(lambda: np.array([*map(table.probability, events)]))
         counted, truth = (np.array([count(rows, event) for event in events]) / len(rows) for rows in (train, test))
         ours, counted = (np.quantile(np.maximum(p / truth, truth / p), [0.5, 0.99, 1]) for p in (ours, counted))
-        row(name, *(f"{ratio:.3f}" for ratio in (*ours, *counted[:2])), seconds)
+        row(name, *(f"{ratio:.3f}" for ratio in (*ours, *counted[:2])), seconds / EVENTS)
 
 
 def with_odd_cells(test, train, random):

@@ -13,7 +13,7 @@ from .common import QUIET, arguments, header, row
 from .real_tables import as_codes, capped, cpu_timed, hidden, miss_forest, whole_tables
 
 SHARES = 0.1, 0.3
-DRAWS = 10
+DRAWS, SCORED_ROWS = 10, 100
 MOST_PREDICTORS, RAREST_LEVEL = 12, 0.05
 warnings.simplefilter("ignore")
 
@@ -70,7 +70,8 @@ def covered(data, fillings):
 def measured(data, share, device):
     holed = data.mask(is_hidden := hidden(data, share))
     table, fitting = cpu_timed(lambda: td.fit_table(holed, training=QUIET, device=device))
-    (filled, filling, fills_met), scores_met = answered(table.impute, holed), answered(table.score, holed)[2]
+    filled, filling, fills_met = answered(table.impute, holed)
+    scores_met = answered(table.score, holed.head(SCORED_ROWS))[2]
     peer, peer_seconds = cpu_timed(lambda: miss_forest(holed))
     ours, theirs = (errors(fills, data, is_hidden) for fills in (as_codes(filled), peer))
     inside = covered(data, table.impute(holed, draws=DRAWS))
