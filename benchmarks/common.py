@@ -51,6 +51,12 @@ def timed(function, repeats=1):
     return result, best
 
 
+def cpu_timed(function):
+    """The result of `function`, and its CPU seconds, which other work on the machine disturbs less."""
+    began = time.process_time()
+    return function(), time.process_time() - began
+
+
 def row(*cells):
     """Print one line of a Markdown table."""
     texts = (f"{cell:.{2 if abs(cell) >= 1 else 4}f}" if isinstance(cell, float) else str(cell) for cell in cells)

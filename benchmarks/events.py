@@ -6,8 +6,8 @@ import numpy as np
 
 import tree_density as td
 
-from .common import QUIET, arguments, header, row
-from .real_tables import as_codes, capped, cpu_timed, forest, inputs, is_category, roughly_filled, whole_tables
+from .common import QUIET, arguments, cpu_timed, header, row
+from .real_tables import as_codes, capped, forest, inputs, is_category, roughly_filled, whole_tables
 
 EVENTS, LEAST_ROWS, MOST_COLUMNS = 500, 200, 5
 TOLERANCE = 0.05  # the default takes several times as long

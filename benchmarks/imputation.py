@@ -9,8 +9,8 @@ from scipy.stats import t
 
 import tree_density as td
 
-from .common import QUIET, arguments, header, row
-from .real_tables import as_codes, capped, cpu_timed, hidden, miss_forest, whole_tables
+from .common import QUIET, arguments, cpu_timed, header, row
+from .real_tables import as_codes, capped, hidden, miss_forest, whole_tables
 
 SHARES = 0.1, 0.3
 DRAWS, SCORED_ROWS = 10, 100

@@ -16,7 +16,7 @@ from sklearn.neighbors import NearestNeighbors
 
 import tree_density as td
 
-from .common import QUIET, arguments, files, header, planted_values, row, timed
+from .common import QUIET, arguments, cpu_timed, files, header, planted_values, row, timed
 
 BEST = tomllib.loads((Path(__file__).parents[1] / "configs" / "best.toml").read_text())
 MOST_ROWS, MOST_CELLS = 10_000, 150_000
@@ -121,7 +121,7 @@ def synthesis(options):
 
 
 def overhead(options):
-    """seconds at 1,000,000 rows of 8 numbers and 4 categories, for the table call and the tensor call inside it"""
+    """CPU seconds at 1,000,000 rows of 8 numbers and 4 categories, for the table call and the tensor call inside it"""
     torch.manual_seed(0)
     x = planted_values(1_000_000, 12)[0]
     x[:, 8:] = (x[:, 8:] + 2).clamp(0, 4).round()
@@ -131,15 +131,15 @@ def overhead(options):
     header("factor", "job", "table", "tensor", "added, %")
     for factor in "flow", "gaussian":
         settings = {"factor": factor, "max_parents": 1, "training": QUIET, "device": options.device}
-        table, table_fit = timed(lambda: td.fit_table(data, **settings), 2)
-        times = {"fit": (table_fit, timed(lambda: td.fit(x, **settings), 2)[1])}
-        with torch.no_grad():
-            times["score"] = timed(lambda: table.score(data), 2)[1], timed(lambda: table.density().log_prob(x), 2)[1]
-            times["sample"] = (
-                timed(lambda: table.sample(len(x)), 2)[1],
-                timed(lambda: table.density().sample((len(x),)), 2)[1],
-            )
-        for job, (outer, inner) in times.items():
+        table = td.fit_table(data, **settings)
+        same = settings | {"discrete": table.codec.discrete, "domains": table.codec.domains}
+        jobs = {
+            "fit": (lambda: td.fit_table(data, **settings), lambda: td.fit(x, **same)),
+            "score": (lambda: table.score(data), torch.no_grad()(lambda: table.density().log_prob(x))),
+            "sample": (lambda: table.sample(len(x)), torch.no_grad()(lambda: table.density().sample((len(x),)))),
+        }
+        for job, calls in jobs.items():
+            outer, inner = np.min([[cpu_timed(call)[1] for call in calls] for _ in range(2)], 0)
             row(factor, job, outer, inner, round(100 * (outer / inner - 1)))
 
 
