@@ -63,6 +63,7 @@ def set_up(
     values: Tensors,
     subsampled: Collection[str],
     is_late: Callable[[], bool] = bool,
+    progress: bool | None = None,
 ) -> Tensors:
     """The buffers of a `Start` for `sites`, which begin at `values`. The model may have further latents.
 
@@ -76,7 +77,7 @@ def set_up(
     joint, loc = [site for site in sites if not site.is_local], flatten(ordered, values)
     given = None if options.structure is None else Skeleton.of(_read_structure(options, joint))
     seed = int(torch.randint(1 << 62, (), device="cpu", generator=generator("cpu")))  # so that restarts differ
-    with seeded(seed), progress_bar(None, "setting up AutoTree", None) as bar:
+    with seeded(seed), progress_bar(None, "setting up AutoTree", progress) as bar:
         with foreign_draws():
             prototype = poutine.trace(initialised(model, options.init_loc_fn)).get_trace()
         for site in sites:

@@ -76,7 +76,7 @@ def infer(
         options = Options(
             model, None, "auto", init_to_value(values=values, fallback=init_to_feasible), 0.1, _SETUP_ROUNDS
         )
-        guide = Map.of(set_up(options, args, kwargs, target.sites, values, (), is_late))
+        guide = Map.of(set_up(options, args, kwargs, target.sites, values, (), is_late, progress))
         with progress_bar(None, "exploring", progress) as bar:
             chains = Chains(target, guide, is_late, bar)
             run = chains.run(draws)
