@@ -71,6 +71,10 @@ def queries(device):
             given = remote.condition(incomplete.to(device))
             assert_close(given.mean.cpu(), host.condition(incomplete).mean, atol=0.3, rtol=0)
             assert given.sample((2,)).device == given.marginal(1).mean.device == device
+    deep = td.fit(numbers := gaussian_chain(300, 8).exp(), structure=chain(8), training=steps(0))
+    rows = with_gaps(numbers[:6], 0.3)
+    expected = deep().log_prob(rows)  # a device places the grids of a deep tree in its own way
+    assert_close(deep.to(device)().log_prob(rows.to(device)).cpu(), expected, atol=0.02, rtol=0)
     frame = pd.DataFrame(with_gaps(x, 0.05).numpy(), columns=list("abcd"))
     table = td.fit_table(frame, max_parents=1, device=device, training=steps(3))
     assert table.impute(frame[:20]).notna().all(axis=None) and len(table.score(frame[:20])) == 20
