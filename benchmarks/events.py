@@ -9,8 +9,8 @@ import tree_density as td
 from .common import QUIET, arguments, cpu_timed, header, row
 from .real_tables import as_codes, capped, forest, inputs, is_category, roughly_filled, whole_tables
 
-EVENTS, LEAST_ROWS, MOST_COLUMNS = 500, 200, 5
-TOLERANCE = 0.05  # the default takes several times as long
+EVENTS, LEAST_ROWS, MOST_COLUMNS = 1000, 200, 5
+DRAWS, ASKED = 300_000, 10  # one set of draws serves every event, where `probability` would take a second for each
 ODD_ROWS = 200
 warnings.simplefilter("ignore")
 
@@ -40,9 +40,13 @@ def count(data, event):
     return is_inside.sum()
 
 
+def ratios(first, second):
+    return np.maximum(first / second, second / first)
+
+
 def ranges(options):
     """the ratio, of the larger to the smaller, between an event's probability and its share of the held-out half"""
-    header("data", "median", "99th percentile", "worst", "training rows: median", "99th", "CPU seconds an event")
+    header("data", "median", "99th percentile", "training rows: median", "99th", "asked: worst ratio", "seconds each")
     for name, data in whole_tables(options):
         if name not in ("adult", "diamonds"):
             continue
@@ -52,11 +56,13 @@ def ranges(options):
             if count(test, event := random_event(test, random)) >= LEAST_ROWS:
                 events.append(event)
         table = td.fit_table(train, training=QUIET, device=options.device)
-        table.tolerance = TOLERANCE
-        ours, seconds = cpu_timed(lambda: np.array([*map(table.probability, events)]))
-        counted, truth = (np.array([count(rows, event) for event in events]) / len(rows) for rows in (train, test))
-        ours, counted = (np.quantile(np.maximum(p / truth, truth / p), [0.5, 0.99, 1]) for p in (ours, counted))
-        row(name, *(f"{ratio:.3f}" for ratio in (*ours, *counted[:2])), seconds / EVENTS)
+        ours, counted, truth = (
+            np.array([count(rows, event) for event in events]) / len(rows)
+            for rows in (table.sample(DRAWS, seed=0), train, test)
+        )
+        asked, seconds = cpu_timed(lambda: np.array([*map(table.probability, events[:ASKED])]))
+        quantiles = np.quantile([ratios(ours, truth), ratios(counted, truth)], [0.5, 0.99], axis=1).T.flatten()
+        row(name, *(f"{ratio:.3f}" for ratio in (*quantiles, ratios(asked, ours[:ASKED]).max())), seconds / ASKED)
 
 
 def with_odd_cells(test, train, random):
