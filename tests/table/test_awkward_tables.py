@@ -24,9 +24,9 @@ def through(request, tmp_path):
             return path
         return {"pandas": pd.DataFrame, "polars": pl.from_pandas, "arrow": pa.table}[form](data)
 
-    through.fit = lambda data, **options: td.fit_table(
-        through(data), training=START, stream=form.startswith("streamed"), **options
-    )
+    # The other forms differ only in how the rows are read, which the quicker tree shows as well.
+    usual = {"training": START, "stream": form.startswith("streamed"), "max_parents": "auto" if form == "pandas" else 1}
+    through.fit = lambda data, **options: td.fit_table(through(data), **usual | options)
     return through
 
 
