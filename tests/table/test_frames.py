@@ -7,6 +7,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from scipy.integrate import trapezoid
 from scipy.stats import ks_2samp, norm
 
 import tree_density as td
@@ -53,7 +54,7 @@ def test_an_atom_and_the_rest_add_up_to_one():
     model = td.fit_table(pd.DataFrame({"x": random.exponential(2, 3000) * (random.random(3000) < 0.3)}), training=BRIEF)
     line = np.linspace(1e-4, 40, 20_000)
     assert math.exp(model.score(pd.DataFrame({"x": [0.0]}))[0]) == pytest.approx(0.7, abs=0.03)
-    assert np.trapezoid(np.exp(model.score(pd.DataFrame({"x": line}))), line) == pytest.approx(0.3, abs=0.03)
+    assert trapezoid(np.exp(model.score(pd.DataFrame({"x": line}))), line) == pytest.approx(0.3, abs=0.03)
     assert -1e9 < model.score(pd.DataFrame({"x": [-5.0]}))[0] < -8
 
 

@@ -11,6 +11,7 @@ from .holdout import MAX_HELD_OUT
 from .spec import Spec
 
 _MOST_STEPS, _MOST_CELLS, _MOST_PRODUCTS = 5000, 200_000_000, 5e11  # unless reading every row once takes more
+_MOST_PRODUCTS_IN_EM = 6e10  # with missing cells, since each round trains again
 _LARGEST_BATCH, _LARGEST_BATCH_CELLS = 8192, 1 << 21
 _BUSY_CELLS = 1 << 17  # a step of fewer takes a GPU no less time
 _CHECKED_CELLS, _MOST_CHECKED_CELLS = 1 << 20, 1 << 22
@@ -38,7 +39,8 @@ class Budget(NamedTuple):
         nodes = sum(len(term.nodes) for term in terms)
         parameters = sum(each.numel() for term in terms for each in term.factor.parameters() if each.requires_grad)
         usual = 128 if count < 2000 or nodes > _MANY_NODES else 256 if count < 30_000 or spec.width > 32 else 512
-        affordable = min(_MOST_CELLS / nodes, _MOST_PRODUCTS / max(parameters, 1)) / usual
+        products = _MOST_PRODUCTS if rows.imputed is None else _MOST_PRODUCTS_IN_EM
+        affordable = min(_MOST_CELLS / nodes, products / max(parameters, 1)) / usual
         batch_size = grown_batch(usual, length, nodes, rows.device, _MOST_STEPS)
         batch_size = min(count, spec.training.batch_size or batch_size)
         if (steps := spec.training.max_steps) is None:

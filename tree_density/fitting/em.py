@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import torch
+
 from ..data.copies import distinct
 from ..data.rows import Rows
 from ..data.supply import Supply
@@ -12,6 +14,7 @@ from ..factors.table import Table
 from ..information.counts import PairCounts
 from ..models.density import TreeDensity
 from ..search.constraints import complexity
+from ..tensors import index
 from .expect import ExpectedRows, draw, draw_marginally, expected_counts, has_closed_form, is_exact
 from .holdout import can_split, mean_log_likelihood, scored_part, split
 from .maximise import maximise, set_mixing, solve
@@ -25,6 +28,9 @@ _TRAINED_PROGRESS = 0.01  # nats a held-out row, for each variable that has miss
 _NEGLIGIBLE_SHARE = 0.035  # of a column's cells: rough draws of so few cannot move the fit
 _CREEPING_ROWS, _PASSES = 1 << 16, 5  # for a streamed mixture: first on so many rows, and then at most so often on all
 _DRAFT_CELLS, _FEWEST_DRAFT_ROWS, _FEWEST_SHOWN = 1 << 18, 2000, 20
+_AMPLY_COMPLETE = (
+    0.8  # of a large table's cells: EM would add few rows to the available cases, at many times their cost
+)
 _DRAFT_DRAWS = 1 << 17  # missing cells, over all the rounds on a sample
 _COPIES, _COPIED_CELLS = 4, 1 << 24
 
@@ -70,6 +76,8 @@ def converge(estimate: Estimate, rows: Rows, held_out: Rows | None) -> Estimate:
         # Curved links must be learned before the first draws, or those would straighten them.
         draft = replace(spec, is_draft=bool(spec.structure and spec.structure.edges))
         sample = draft_rows(rows, spec) if draft.is_draft and rounds > 1 else rows
+        if sample is not rows and rows.whole is None and _complete_share(spec, rows) > _AMPLY_COMPLETE:
+            return _available_cases(Estimate(spec), spec, rows, held_out)._replace(is_final=True)
         if estimate.model is None or (rounds > 1 and not has_closed_form(estimate.model)):
             estimate = _available_cases(estimate, draft if rounds > 1 else spec.untrained, sample, held_out)
         if is_exact(estimate.fitted, rows):
@@ -105,6 +113,15 @@ def drawn_rounds(rows: Rows) -> int:
     if share < _NEGLIGIBLE_SHARE:
         return 1
     return min(_TRAINED_ROUNDS, math.ceil(math.log(_NEGLIGIBLE_SHARE) / math.log(min(share, 0.99))))
+
+
+def _complete_share(spec: Spec, rows: Rows) -> float:
+    """Of the observed cells, those whose parents are all observed too."""
+    assert spec.structure is not None
+    is_missing = rows.sample(_FEWEST_DRAFT_ROWS).values.isnan().float()
+    parents, children = index(spec.structure.edges, rows.device).T
+    lacking = torch.zeros_like(is_missing).index_add_(1, children, is_missing[:, parents])
+    return float(((lacking + is_missing) == 0).sum() / (1 - is_missing).sum())
 
 
 def draft_rows(rows: Rows, spec: Spec) -> Rows:

@@ -14,7 +14,6 @@ from ..data.supply import Supply, shuffled
 from ..evaluation.factorisation import Factorisation, Term
 from ..factors.base import Given, ScoredGiven
 from ..factors.flow import Flow
-from ..factors.layers import WIDE
 from ..factors.marginal_transform import Curve
 from ..queries.base import has_evidence_below
 from ..randomness import uniform
@@ -121,8 +120,8 @@ def train_nodes(
         if tensor.is_floating_point():
             processes.agreed(tensor)
     checks = Columns.of(view, held_out.sample(budget.checked), transforms)
-    # A flow's network sees only normal scores, so a wide one can train in float32, twice as fast.
-    dtype = torch.float32 if spec.family is Flow and spec.width >= WIDE else view.loc.dtype
+    # A flow's network sees only normal scores, so it can train in float32, twice as fast.
+    dtype = torch.float32 if spec.family is Flow and spec.present is None else view.loc.dtype
     blocks = [_Block(task, checks, budget, dtype, supply) for task in tasks if task.parameters]
     if not blocks:
         return []

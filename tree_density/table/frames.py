@@ -181,6 +181,9 @@ def distinct(array: pa.Array) -> tuple[pa.Array, np.ndarray]:
     """The different values, and each cell's place among them. A missing cell's place is one past the last."""
     if pa.types.is_null(array.type):
         array = array.cast(pa.string())
+    if pa.types.is_float16(array.type):  # which only the newest Arrow can hash
+        values, places = distinct(array.cast(pa.float32()))
+        return values.cast(array.type), places
     coded = array if pa.types.is_dictionary(array.type) else array.dictionary_encode()
     places = coded.indices.cast(pa.int32())
     return coded.dictionary, (places.fill_null(len(coded.dictionary)) if places.null_count else places).to_numpy()
