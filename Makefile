@@ -3,7 +3,7 @@ DEVICE ?= cpu
 OUT ?= build/demo
 BIN := .venv/bin
 
-.PHONY: demo test gpu notebooks benchmarks
+.PHONY: demo test mypy pytest gpu notebooks benchmarks
 
 demo: .venv/ready
 	mkdir -p $(OUT)
@@ -13,10 +13,16 @@ demo: .venv/ready
 	$(BIN)/tree-density query $(OUT)/penguins.model species --given bill_length_mm=50 --given island=Dream
 	$(BIN)/tree-density show $(OUT)/penguins.model -o $(OUT)/tree.png
 
+# mypy uses one core, so it runs beside the tests.
 test: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(MAKE) --no-print-directory --jobs 2 mypy pytest
+
+mypy: .venv/ready
 	$(BIN)/mypy
+
+pytest: .venv/ready
 	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal --device $(DEVICE)
 
 # On a machine with CUDA, where pip's torch is the CUDA build.
@@ -35,5 +41,5 @@ benchmarks: .venv/ready
 
 .venv/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements-dev.txt -e ".[all]"
+	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt -e ".[all]"
 	touch $@
