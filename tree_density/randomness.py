@@ -15,6 +15,10 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 _streams: ContextVar[tuple[int, dict[torch.device, torch.Generator]] | None] = ContextVar("streams", default=None)
+_FILLS: dict[Any, Callable[..., Tensor]] = {  # for kernels that take no generator in older versions of torch
+    torch.ops.aten.rand_like.default: Tensor.uniform_,
+    torch.ops.aten.randn_like.default: Tensor.normal_,
+}
 
 
 @contextmanager
@@ -95,6 +99,9 @@ class _PassGenerator(ThreadMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         overload = _taking_generator(func)
+        if overload is None and (fill := _FILLS.get(func)) is not None:
+            like = torch.empty_like(*args, **kwargs)
+            return fill(like, generator=generator(like.device))
         if overload is None or any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values())):
             return func(*args, **kwargs)
         device = kwargs.get("device") or next((value.device for value in args if isinstance(value, Tensor)), "cpu")

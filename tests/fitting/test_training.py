@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import tree_density as td
 from tests.helpers import START, chain, code_chain, gaussian_chain, mean_score, with_gaps
-from tree_density.fitting import ascent
+from tree_density.fitting import continuous_mixture, train
 
 
 class Clock(torch.overrides.TorchFunctionMode):
@@ -66,12 +66,12 @@ def test_a_step_compiles_whole_and_once(monkeypatch, options):
         pytest.skip("needs a newer torch")
     x, graphs = code_chain(600, [2] * 4) if options else parabola(300), []
 
-    def compiled(step, device):
-        whole = torch.compile(step, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
-        return lambda share, *batch: whole(torch.tensor(share, dtype=torch.float64), *batch)
-
     expected = td.fit(x, training=td.Training(max_steps=5), **options)
-    monkeypatch.setattr(ascent, "replayed", compiled)
+    objective = continuous_mixture._PenalisedLikelihood if options else train._Nodes
+    whole = torch.compile(objective.step, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    monkeypatch.setattr(
+        objective, "step", lambda self, share, *batch: whole(self, torch.tensor(share, dtype=torch.float64), *batch)
+    )
     with torch._dynamo.config.patch(trace_autograd_ops=True):
         assert_close(td.fit(x, training=td.Training(max_steps=5), **options).state_dict(), expected.state_dict())
     assert len(graphs) == 1

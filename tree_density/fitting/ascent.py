@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ..data.processes import ProcessGroup
-from ..launches import replayed
 from ..progress import progress_bar
 from .spec import Spec
 
@@ -16,12 +15,8 @@ History = list[tuple[int, float]]
 
 
 class Objective(Protocol):
-    @property
-    def graph_device(self) -> torch.device | None:
-        """Where its steps run, if they are known to be fit for `replayed`."""
-
     def step(self, share: Any, *batch: Any) -> None:
-        """One update, with `share` of the steps still to come."""
+        """One update, with `share` of the steps still to come. Its shapes are static, and it neither draws nor waits."""
 
     def check(self, is_last: bool) -> tuple[float, bool]:
         """Score the held-out rows and keep the best state. Give the gain so far, and whether to go on."""
@@ -38,11 +33,10 @@ def ascend(
     """Step until `steps`, the deadline, or the objective's own stop."""
     if not steps or processes.first(spec.is_late):
         return []
-    history, device = [(0, 0.0)], objective.graph_device
-    update = objective.step if device is None else replayed(objective.step, device)
+    history = [(0, 0.0)]
     with progress_bar(steps, "training", spec.training.progress) as bar:
         for step, batch in enumerate(batches, 1):
-            update(1 - (step - 1) / steps, *batch)
+            objective.step(1 - (step - 1) / steps, *batch)
             bar.update()
             is_due = step % check_every == 0
             is_last = step == steps or ((is_due or processes.size == 1) and processes.first(spec.is_late))
@@ -64,7 +58,7 @@ class Adam:
 
     def __init__(self, start: Tensor, memory: float = 0.99) -> None:
         self.current, self.average, self.memory = start.clone(), start.clone(), memory
-        self.steps = start.new_zeros((), dtype=torch.float64)  # a replayed step cannot count on the host
+        self.steps = start.new_zeros((), dtype=torch.float64)  # a compiled step cannot count on the host
         self.momentum, self.power = torch.zeros_like(start), torch.zeros_like(start)
 
     def step(self, gradient: Tensor, rate: Tensor | float) -> None:

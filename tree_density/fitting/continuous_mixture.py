@@ -105,7 +105,6 @@ class _PenalisedLikelihood:
         self.rate, self.supply, self.count = options.learning_rate or 0.06, supply, rows.count * length / len(rows)
         self.batch_size = -(-batch_size // supply.processes.size)
         self.generator = torch.Generator(rows.device).manual_seed(spec.seed)
-        self.graph_device = rows.device if supply.processes.size == 1 else None
         with torch.device("cpu"):
             self.sobol = torch.quasirandom.SobolEngine(dimensions, scramble=True, seed=0).draw(components).to(like).T
 
@@ -132,7 +131,7 @@ class _PenalisedLikelihood:
             yield batch.values, batch.context, self._noise(batch)
 
     def _noise(self, rows: Rows) -> Tensor:
-        """A shift of the points, and a draw for each row. A step takes these as inputs, so that it can be replayed."""
+        """A shift of the points, and a draw for each row. A step takes these as inputs, so that it compiles."""
         return uniform(self.sobol, len(self.sobol) + len(rows), 1)
 
     def step(self, share: Tensor | float, *batch: Any) -> None:

@@ -114,7 +114,7 @@ def train_nodes(
     spec: Spec,
 ) -> History:
     """Train the factors of `tasks` in place, on `rows` and then on the rest of their `supply`."""
-    processes, device, steps = supply.processes, rows.device, budget.steps
+    processes, steps = supply.processes, budget.steps
     batch_size = -(-budget.batch_size // processes.size)
     for tensor in (tensor for task in tasks for tensor in task.term.factor.tensors().values()):
         if tensor.is_floating_point():
@@ -125,10 +125,7 @@ def train_nodes(
     blocks = [_Block(task, checks, budget, dtype, supply) for task in tasks if task.parameters]
     if not blocks:
         return []
-    is_own = all(
-        type(each).__module__.startswith("tree_density.") for block in blocks for each in block.factor.modules()
-    )
-    objective = _Nodes(blocks, device if is_own and processes.size == 1 else None)
+    objective = _Nodes(blocks)
     # Rows are prepared in pools. One that holds every row serves until its noise should be renewed.
     width = sum(tensor[..., 0].numel() for block in blocks for tensor in block.held_out)
     count = max(1, int(rows.count) // processes.size)
@@ -157,8 +154,8 @@ def train_nodes(
 class _Nodes:
     """The log-likelihood is a sum over nodes that share no parameters, so each can stop on its own."""
 
-    def __init__(self, blocks: list["_Block"], graph_device: torch.device | None) -> None:
-        self.blocks, self.active, self.graph_device = blocks, blocks, graph_device
+    def __init__(self, blocks: list["_Block"]) -> None:
+        self.blocks = self.active = blocks
 
     def step(self, share: Tensor | float, *batch: Tensor) -> None:
         tensors, pace = iter(batch), annealed(share)
