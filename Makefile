@@ -3,6 +3,9 @@ DEVICE ?= cpu
 OUT ?= build/demo
 BIN := .venv/bin
 
+# Only the modules that get imported are compiled, so their bytecode must be kept.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test mypy pytest gpu notebooks benchmarks
 
 demo: .venv/ready

@@ -116,8 +116,7 @@ def tensors(options):
 
 
 def tables(options):
-    """milliseconds with flows, for a data frame and then for the whole command. A tenth of the rows are imputed,
-    and a hundredth get surprises"""
+    """milliseconds with a tree of flows. A tenth of the rows are imputed, and a hundredth get surprises"""
     with tempfile.TemporaryDirectory() as folder:
         path, model_path = Path(folder) / "rows.csv", Path(folder) / "model"
 
@@ -138,7 +137,9 @@ def tables(options):
                 lambda: subprocess.run([sys.executable, "-c", "import torch, pyro"], check=True),
             )
             return {
-                "fit_table": (lambda: td.fit_table(data, max_parents=1, training=QUIET, device=options.device),),
+                "fit_table, a tree": (
+                    lambda: td.fit_table(data, max_parents=1, training=QUIET, device=options.device),
+                ),
                 "score": (lambda: model.score(data),),
                 "sample": (lambda: model.sample(rows),),
                 "sample, given a cell": (lambda: model.sample(rows, {"c1": 0.5}),),
@@ -156,7 +157,7 @@ def tables(options):
                     *bare,
                 ),
                 "command: --help": (command("--help"),),
-                "command: fit": (command("fit", path, "--max-parents", "1", "-o", model_path),),
+                "command: fit a tree": (command("fit", path, "--max-parents", "1", "-o", model_path),),
                 "command: score": (command("score", model_path, path),),
                 "command: sample": (command("sample", model_path, "-n", str(rows)),),
             }

@@ -101,14 +101,10 @@ def processes(options):
     """seconds under torchrun, with one thread for each process"""
     torch.manual_seed(0)
     header("job", "one process", "two", "ratio")
-    steps = "training=td.Training(max_steps=1500)"  # so that both do the same work
+    x = rare_rows(10_000_000)
     cases = {
-        "flows, 10,000,000 x 10": (rare_rows(10_000_000), steps),
-        "8 Gaussian trees, 2,000,000 x 10": (rare_rows(2_000_000), "factor='gaussian', components=8"),
-        "256 logistic trees, 3,000,000 x 100": (
-            planted_codes(3_000_000, 100),
-            f"components=256, discrete_factor='logistic', {steps}",
-        ),
+        "flows, 10,000,000 x 10": (x, ""),
+        "4 Gaussian trees, the same rows": (x, "factor='gaussian', components=4"),
     }
     with tempfile.TemporaryDirectory() as folder:
         for name, (x, settings) in cases.items():

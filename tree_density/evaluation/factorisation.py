@@ -170,7 +170,7 @@ class Factorisation:
                 rows = rows.index_copy(1, term.nodes, exact.T.to(rows.dtype))
         return rows
 
-    def chunk_rows(self, cells: int = 1 << 20) -> int:
+    def chunk_rows(self, cells: int = 1 << 21) -> int:
         """How many rows to score at once: few enough for the cache, but enough to outweigh the parameters."""
         cost = sum(len(term.nodes) * (term.factor.cost + term.parents.shape[1]) for term in self.terms)
         cost += len(self) * self.layout.context_size

@@ -16,7 +16,7 @@ History = list[tuple[int, float]]
 
 class Objective(Protocol):
     def step(self, share: Any, *batch: Any) -> None:
-        """One update, with `share` of the steps still to come. Its shapes are static, and it neither draws nor waits."""
+        """One update, with `share` of the steps still to come. It has static shapes, and neither draws nor waits."""
 
     def check(self, is_last: bool) -> tuple[float, bool]:
         """Score the held-out rows and keep the best state. Give the gain so far, and whether to go on."""

@@ -41,10 +41,12 @@ class Budget(NamedTuple):
         usual = 128 if count < 2000 or nodes > _MANY_NODES else 256 if count < 30_000 or spec.width > 32 else 512
         products = _MOST_PRODUCTS if rows.imputed is None else _MOST_PRODUCTS_IN_EM
         affordable = min(_MOST_CELLS / nodes, products / max(parameters, 1)) / usual
-        batch_size = grown_batch(usual, length, nodes, rows.device, _MOST_STEPS)
+        # On very many rows each process keeps a whole batch, so that there are fewer exchanges of gradients.
+        most = _MOST_STEPS // (supply.processes.size if length > usual * _MOST_STEPS else 1)
+        batch_size = grown_batch(usual, length, nodes, rows.device, most)
         batch_size = min(count, spec.training.batch_size or batch_size)
         if (steps := spec.training.max_steps) is None:
-            steps = int(max(min(_MOST_STEPS, 500 + count / 8, max(1000, affordable)), length / batch_size))
+            steps = int(max(min(most, 500 + count / 8, max(1000, affordable)), length / batch_size))
         steps = -(-steps // _DRAFTS) if spec.is_draft else steps
         held_out = max(MAX_HELD_OUT, min(length // 100, _MOST_CHECKED_CELLS // nodes))
         checked = min(2 * MAX_HELD_OUT, max(512, _CHECKED_CELLS // nodes)) if held_out == MAX_HELD_OUT else held_out

@@ -216,7 +216,8 @@ class _Block:
         with torch.enable_grad():
             current = self.adam.current.detach().requires_grad_()
             scores = self.factor.view(self._unpack(current)).prepared_log_prob(*batch)
-            (gradient,) = torch.autograd.grad(scores, current, counts * (self.share / counts.shape[1]))
+            # Weights passed as `grad_outputs` would make torch import sympy, which takes longer than a small fit.
+            (gradient,) = torch.autograd.grad((scores * (counts * (self.share / counts.shape[1]))).sum(), current)
         self.processes.add(gradient.nan_to_num_(0, 0, 0))
         gradient *= (_CLIP / gradient.norm(dim=1, keepdim=True)).clamp(max=1)
         self.adam.step(gradient, self.rate * pace)
