@@ -61,12 +61,14 @@ class Rule:
 
 
 def as_bounds(
-    rules: Iterable[Rule], domains: Mapping[int, Domain], earlier: Iterable[Edge] = ()
+    rules: Iterable[Rule], domains: Mapping[int, Domain], earlier: Iterable[Edge] = (), missing: Sequence[float] = ()
 ) -> tuple[tuple[Rule, ...], tuple[Edge, ...]]:
     """Rules that each bound one node by its parents, and the arrows that they need. `earlier` limits the directions.
 
     This is Fourier-Motzkin elimination. The last node takes every rule that names it, and leaves to the others
     the condition that it has room. So an ancestral draw never reaches a node that has no value left.
+
+    An order goes to the node with the larger share of `missing` cells, or the other would learn only from their rows.
     """
     pending, bounds, order = _reduced(rules, domains), [], []
     later = _descendants(earlier)
@@ -77,7 +79,7 @@ def as_bounds(
             for node in rule.coefficients:
                 named[node].append(rule)
         free = (node for node in sorted(left) if not later.get(node, set()) & left)
-        node = min(free, key=lambda node: _reluctance(node, named[node], domains))
+        node = min(free, key=lambda node: _reluctance(node, named[node], domains, missing[node] if missing else 0))
         own, ends = [rule.about(node) for rule in named[node]], _ends(node, domains[node])
         if identities := [rule for rule in own if rule.is_identity]:
             pivot = max(identities, key=lambda rule: rule.fits(node, domains))
@@ -100,7 +102,7 @@ def as_bounds(
     return tuple(bounds), tuple(dict.fromkeys([*arrows, *_chains(bounds, order[::-1])]))
 
 
-def _reluctance(node: int, rules: Sequence[Rule], domains: Mapping[int, Domain]) -> tuple[float, ...]:
+def _reluctance(node: int, rules: Sequence[Rule], domains: Mapping[int, Domain], missing: float) -> tuple[float, ...]:
     """Low for the node that should come last."""
     is_coarse = not all(rule.fits(node, domains) for rule in rules)
     is_object = not any(rule.node == node for rule in rules)
@@ -108,7 +110,7 @@ def _reluctance(node: int, rules: Sequence[Rule], domains: Mapping[int, Domain])
         domain, is_coarse = domains[node], not any(rule.fits(node, domains) for rule in identities)
         return 2 * is_coarse, 0, domain.has_gaps, bool(domain.atoms), is_object, len(identities)
     above = sum(rule.coefficients[node] > 0 for rule in rules)
-    return is_coarse, 1, above * (len(rules) - above), is_object
+    return is_coarse, 1, -round(missing, 1), above * (len(rules) - above), is_object
 
 
 def _ends(node: int, domain: Domain) -> list[Rule]:

@@ -1,7 +1,7 @@
 """What each variable is: continuous, or discrete with K levels."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -94,10 +94,12 @@ class Schema:
                 raise ValueError(f"column {column} is listed in discrete=, so it cannot have the domain: {domain}")
         return replace(self, domains=found)
 
-    def with_rules(self, rules: Iterable[Rule], earlier: Iterable[Edge] = ()) -> "Schema":
+    def with_rules(
+        self, rules: Iterable[Rule], earlier: Iterable[Edge] = (), missing: Sequence[float] = ()
+    ) -> "Schema":
         """The schema whose numbers obey these rules. No arrow of theirs runs against the `earlier` ones."""
         rules = list(rules)
-        bounds, arrows = as_bounds(rules, self._ruled_domains(rules), earlier)
+        bounds, arrows = as_bounds(rules, self._ruled_domains(rules), earlier, missing)
         return replace(self.with_bounds(bounds), arrows=arrows)
 
     def with_bounds(self, rules: Iterable[Rule]) -> "Schema":

@@ -114,7 +114,9 @@ def _under_rules(rules: list[Rule], spec: Spec, rows: Rows, held_out: Rows | Non
     earlier = [*limits.required, *itertools.pairwise(limits.order or ())]
     if spec.structure is not None:
         earlier = list(as_structure(spec.structure, size).edges)
-    schema = rows.schema.with_rules(rules, earlier)
+    schema = rows.schema.with_rules(
+        rules, earlier, rows.values.isnan().float().mean(0).tolist() if rows.has_missing else ()
+    )
     if spec.structure is not None:
         spec = replace(spec, structure=Structure.from_edges([*earlier, *schema.arrows], size))
     return spec, *_with_schema(schema, rows, held_out)

@@ -72,7 +72,7 @@ class Problem:
 
         searches = [seeded(self._heaviest_first(self.tree))]
         floor = searches[0].structure
-        if start is not None:
+        if start is not None and set(constraints.forbidden).isdisjoint(start.edges):
             searches = [Search(self.scores, self.schema, constraints, start, deadline)]
         elif constraints.required:  # for a tree-augmented naive Bayes model, this is the exact optimum
             searches.append(seeded(self._best_extra_arrows(seeded([]), max_parents)))
