@@ -185,7 +185,7 @@ def test_the_command_and_a_saved_file_keep_the_rules(tmp_path):
 def test_an_order_with_a_column_for_adults_keeps_the_children(rule):
     random = np.random.default_rng(0)
     age = random.integers(0, 80, 1000)
-    data = pd.DataFrame({"first": np.where(age >= 30, random.integers(15, age.clip(min=30) + 1), np.nan), "age": age})
+    data = pd.DataFrame({"first": np.where(age >= 30, random.integers(15, age.clip(30, 40) + 1), np.nan), "age": age})
     table = td.fit_table(data, rules=[rule], training=td.Training(max_steps=0))
     assert table.edges == [("age", "first")]
-    assert table.sample(4000, seed=0).age.mean() == pytest.approx(age.mean(), abs=2)
+    assert (table.sample(4000, seed=0).age < 15).mean() == pytest.approx((age < 15).mean(), abs=0.03)

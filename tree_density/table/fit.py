@@ -102,6 +102,7 @@ def fit_table(
         ruling = Rules(stated, found.columns)
         ruling.check(resident if values is None else values, "row {row}")
         ruling = ruling.confirmed(resident if values is None else values)
+        ruling.make_room(resident.isnan().any(0).tolist())
         if weights:
             options["weights"] = np.concatenate(weights)
         if options.get("validation") is not None:

@@ -146,6 +146,25 @@ class Rules:
             kept = kept[: len(kept) * 3 // 4]
         return Rules(own + kept, self.columns)
 
+    def make_room(self, has_missing: Sequence[bool]) -> None:
+        """Widen the inferred bounds of columns with missing cells, until an order leaves them a value in every row.
+
+        If no one had a first child before 14, `first <= age` would otherwise rule out every child.
+        """
+        orders = [rule for own in self.linear.values() for rule in own if len(rule.terms) == 2 and not rule.is_identity]
+        pairs = [(rule, *terms) for rule in orders for terms in (rule.terms, rule.terms[::-1])]
+        for _ in self.members():  # a change can travel along a chain of orders
+            for rule, (place, weight), (other, other_weight) in pairs:
+                domain, side = self.numbers[place].domain, other_weight < 0
+                if not (has_missing[place] and domain.is_inferred):
+                    continue
+                worst, extremes = self.numbers[other].domain.ends[side], self.numbers[other].extremes
+                worst = extremes[side] if extremes and math.isinf(worst) else worst
+                end, sign = domain.ends[weight > 0], math.copysign(1, weight)
+                if 0 < (gap := sign * (-(rule.constant + other_weight * worst) / weight - end)) < math.inf:
+                    end += sign * (math.ceil(gap / domain.step - 1e-9) * domain.step if domain.step else gap)
+                    self.numbers[place].domain = replace(domain, high=end) if weight > 0 else replace(domain, low=end)
+
     def solved(self, values: Tensor) -> Tensor:
         """With the missing cells that an identity gives."""
         if not self.members(identities_only=True) or not values.isnan().any():
