@@ -129,7 +129,6 @@ def memory(options):
     cases = {
         "flow `log_prob`, gradients on": (flows, "f().log_prob(x)", 100),
         "with its backward pass": (flows, "f().log_prob(x).sum().backward()", 100),
-        "flow `rsample` and backward": (flows, "f().rsample((250_000,)).sum().backward()", 100),
         "counting three levels": ("x = planted_codes(10_000, 500, 3).repeat(100, 1)", "td.fit(x)", 500),
     }
     for name, (setup, job, size) in cases.items():

@@ -33,6 +33,8 @@ from .proposal import BLOCKS, Draws, Proposal
 _FIRST_DRAWS, _SEARCHES = 32, 5
 _FRUITLESS_DRAWS = 4096
 """If none of so many is possible, the evidence is taken to have probability zero."""
+_MANY_TO_FILL = 16
+"""Missing cells, beyond which filling one row to the tolerance would take about a second."""
 _REPEATS, _SWEEPS = 0.01, 8
 
 
@@ -117,7 +119,11 @@ class ImportanceEngine(Engine):
         """Each group's last draws, and their errors. Groups that need as many draws get them together."""
         assert self.tolerance is not None
         proposal = Proposal(groups, widest, _hints(self.model, groups.evidence) if self.network.is_hidden else None)
-        most = ((1 << 27) // groups.costs).clamp(max=self.tolerance.max_draws).log2().floor().exp2().long()
+        allowed = torch.full_like(groups.costs, self.tolerance.max_draws)
+        if self.is_coarse and self.tolerance.report is not None:
+            is_sparse = groups.evidence.values.isnan().sum(0)[groups.rows] > _MANY_TO_FILL
+            allowed = allowed.where(~is_sparse, allowed // 16).clamp(min=1)
+        most = ((1 << 27) // groups.costs).minimum(allowed).log2().floor().exp2().long()
         counts, age, most = torch.full_like(most, first), 0, most.clamp(min=first)
         patience = 2 if self.tolerance.error == math.inf else 4  # rounds in which uneven weights count as lost
         while (is_open := counts > 0).any():
