@@ -152,7 +152,7 @@ class Rules:
         If no one had a first child before 14, `first <= age` would otherwise rule out every child.
         """
         orders = [rule for own in self.linear.values() for rule in own if len(rule.terms) == 2 and not rule.is_identity]
-        pairs = [(rule, *terms) for rule in orders for terms in (rule.terms, rule.terms[::-1])]
+        pairs = [(rule, rule.terms[own], rule.terms[1 - own]) for rule in orders for own in (0, 1)]
         for _ in self.members():  # a change can travel along a chain of orders
             for rule, (place, weight), (other, other_weight) in pairs:
                 domain, side = self.numbers[place].domain, other_weight < 0
